@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-slow test-long lint bench docs figures
+.PHONY: demo test test-slow test-long test-jax lint bench docs figures
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m examples.demo $(ARGS)
@@ -17,6 +17,10 @@ test-slow: $(VENV)/.dev
 
 test-long: $(VENV)/.dev
 	$(BIN)/python -m pytest -q -m long $(ARGS)
+
+test-jax: $(VENV)/.dev
+	KERAS_BACKEND=jax $(BIN)/python -m pytest -q -n auto --maxprocesses 4 \
+		tests/test_contract.py tests/test_jax.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

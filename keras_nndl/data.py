@@ -8,14 +8,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_nndl._core import check, private, seam, streams
+from keras_nndl._core import check, streams
 
 __all__ = ["batches"]
 
 _CHUNK_BYTES = 2**22  # Gathered in one call of NumPy: enough to hide the cost of the call.
-_AHEAD = 2  # Batches prepared while the model works.
 _ALIGNMENT = 64  # TensorFlow adopts memory that is aligned like this, and copies any other.
 
 
@@ -30,8 +28,8 @@ def batches(
     drop_remainder: bool = False,
     initial_epoch: int = 0,
     rows: Any = None,
-) -> tf.data.Dataset:
-    """A data set of mini-batches whose order is a function of the seed and the epoch.
+) -> Any:
+    """A `tf.data.Dataset` of mini-batches whose order is a function of the seed and the epoch.
 
     NumPy arrays, memory-mapped ones included, are read in place. An epoch is over once its last
     batch has been drawn, so a look at the first batch changes nothing. Floats are cast to
@@ -46,6 +44,8 @@ def batches(
         initial_epoch: The first epoch. Give the same number as to `fit`; `Checkpoint` needs none.
         rows: The indices of the samples to use, such as one fold's. No copy is made.
     """
+    from keras_nndl._core.on_tensorflow import pipeline  # On JAX, only this loads TensorFlow.
+
     batch_size = check.count("batch_size", batch_size)
     seed = random.getrandbits(63) if seed is None else check.integer("seed", seed)
     cursor = streams.Cursor(seed, check.integer("initial_epoch", initial_epoch))
@@ -61,7 +61,7 @@ def batches(
         expectation = f"at most the {samples} samples when `drop_remainder` is set"
         raise check.invalid("batch_size", expectation, batch_size)
 
-    arrays = tf.nest.flatten(data)
+    arrays = keras.tree.flatten(data)
     dtypes = [_dtype(array) for array in arrays]
     count = samples // batch_size if drop_remainder else math.ceil(samples / batch_size)
     # Rows are gathered in chunks of whole batches. The last batch, which ends the epoch, is alone.
@@ -81,27 +81,11 @@ def batches(
         taken = (_take(array, rows, dtype) for array, dtype in zip(arrays, dtypes, strict=True))
         return [np.int64(current), *taken]
 
-    def draw(epoch: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, Any]:
-        """Each iterator carries its own epoch, so two of them can't mix their orders."""
-        epoch, *tensors = tf.numpy_function(gather, [epoch, index], [tf.int64, *dtypes])
-        epoch.set_shape(())
-        for tensor, array in zip(tensors, arrays, strict=True):
-            tensor.set_shape((None, *array.shape[1:]))
-        return epoch, tf.nest.pack_sequence_as(data, tensors)
-
-    dataset = tf.data.Dataset.range(len(edges) - 1).scan(np.int64(0), seam.as_python(draw))
+    dataset = pipeline.chunks(gather, len(edges) - 1, data, dtypes)
     cursor.attach(dataset)
-    private.let_go(dataset)
     if chunk > 1 or drop_remainder:
-        dataset = dataset.rebatch(batch_size, drop_remainder)
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
-    if count > 4 * _AHEAD:  # Else a look at the first batch could draw the last.
-        dataset = dataset.prefetch(_AHEAD)
-    options = tf.data.Options()
-    options.autotune.enabled = False  # Its background thread stalls the start of some epochs.
-    options.experimental_optimization.apply_default_optimizations = False
-    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
-    return dataset.with_options(options)
+        dataset = pipeline.rebatched(dataset, batch_size, drop_remainder, count)
+    return pipeline.finished(dataset, count)
 
 
 def input_batches(data: Any, batch_size: int, shuffle: bool, endless: bool) -> Callable[[], Any]:
@@ -152,16 +136,16 @@ def _holds_inputs(items: tuple[Any, ...] | list[Any]) -> bool:
     return isinstance(items, tuple) and isinstance(first, list)
 
 
-def _dtype(array: np.ndarray) -> tf.DType:
+def _dtype(array: np.ndarray) -> str:
     if array.dtype.kind in "OSU":
-        return tf.string
-    return tf.as_dtype(keras.config.floatx() if array.dtype.kind == "f" else array.dtype.name)
+        return "object"
+    return keras.config.floatx() if array.dtype.kind == "f" else array.dtype.name
 
 
-def _take(array: np.ndarray, rows: np.ndarray, dtype: tf.DType) -> np.ndarray:
+def _take(array: np.ndarray, rows: np.ndarray, dtype: str) -> np.ndarray:
     # `take` is faster than indexing, but would copy the whole of an array that isn't contiguous.
-    if array.dtype != dtype.as_numpy_dtype or dtype == tf.string or not array.flags.c_contiguous:
-        return np.asarray(array[rows], dtype.as_numpy_dtype, order="C")
+    if array.dtype != dtype or dtype == "object" or not array.flags.c_contiguous:
+        return np.asarray(array[rows], dtype, order="C")
     size = len(rows) * array[:1].nbytes
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     aligned = memory[-memory.ctypes.data % _ALIGNMENT :][:size]

@@ -4,6 +4,7 @@ import os
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 import keras
 import pytest
@@ -13,6 +14,12 @@ tf.debugging.disable_traceback_filtering()  # It hides frames, and slows each op
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
 )
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("backend"):
+        if keras.backend.backend() not in marker.args:
+            pytest.skip(f"for {marker.args[0]}")
 
 
 @pytest.fixture(autouse=True)
@@ -25,4 +32,6 @@ def fresh_state():
 
 @pytest.fixture(scope="session")
 def two_replicas():
+    if keras.backend.backend() == "jax":
+        return keras.distribution.DataParallel(auto_shard_dataset=False)
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])

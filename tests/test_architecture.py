@@ -12,7 +12,7 @@ import tensorflow as tf
 from helpers import fit, mlp
 
 import keras_nndl as nndl
-from keras_nndl._core import private
+from keras_nndl._core import private, seam
 
 PACKAGE = Path(nndl.__file__).parent
 TREES = {
@@ -34,14 +34,7 @@ LEVELS = {
     "diagnostics": 4,
     "__init__": 5,
 }
-USE_TENSORFLOW = {
-    "_core/seam.py",
-    "_core/kernel.py",
-    "_core/replicas.py",
-    "_core/padding.py",
-    "_core/streams.py",
-    "data.py",
-}
+PRIVATE = {"_core/private.py": "keras", "_core/on_tensorflow/private.py": "tensorflow"}
 
 
 def imports(tree):
@@ -59,8 +52,8 @@ def test_imports(path):
     for top, *rest in imports(TREES[path]):
         if top == "keras_nndl":
             assert rest[0] == own or LEVELS[rest[0]] < LEVELS[own]
-        if path != "_core/private.py":
-            assert top != "tensorflow" or (path in USE_TENSORFLOW and not rest)
+        if PRIVATE.get(path) != top:
+            assert top != "tensorflow" or (path.startswith("_core/on_tensorflow/") and not rest)
             assert top != "keras" or "src" not in rest
 
 
@@ -84,8 +77,8 @@ def test_private_keras_names_stay_in_one_file():
         # A class without a base can't collide with Keras.
         kept = [node for node in tree.body if not isinstance(node, ast.ClassDef) or node.bases]
         used = private_names(ast.Module(kept, []))
-        assert path == "_core/private.py" or not used & theirs, path
-        assert path == "_core/private.py" or "__internal__" not in ast.unparse(tree)
+        assert path in PRIVATE or not used & theirs, path
+        assert path in PRIVATE or "__internal__" not in ast.unparse(tree)
 
 
 def test_importing_loads_nothing_that_keras_does_not():
@@ -130,9 +123,7 @@ def test_canary_contexts():
     seen = []
 
     def look(x):
-        seen.append(
-            (private.tape_is_recording(), private.under_xla(), private.in_dataset_function())
-        )
+        seen.append((seam.tape_is_recording(), seam.under_xla(), seam.in_dataset_function()))
         return x
 
     look(0)
@@ -213,4 +204,4 @@ def test_canary_changing_a_model():
     private.become(model.layers[0], keras.layers.Identity(), keep_state=False)
     assert len(model.weights) == 4 and model(np.ones((1, 4))).shape == (1, 1)
     assert hasattr(keras.layers.MultiHeadAttention, private.ATTENTION_CORE)
-    assert isinstance(private.has_kernel_library(), bool) and not private.being_exported()
+    assert isinstance(seam.has_kernel_library(), bool) and not private.being_exported()

@@ -16,6 +16,7 @@ from cases import (
     CLIPS,
     FROM_KERAS,
     INITIALIZERS,
+    LAYERS,
     OPTIMIZERS,
     PENALTIES,
     SCHEDULES,
@@ -24,6 +25,7 @@ from cases import (
     STATISTICS,
     each,
     exports,
+    make_layer,
     round_trip,
 )
 from helpers import (
@@ -119,6 +121,17 @@ def test_save_load_and_continue_equals_an_unbroken_run(kind, tmp_path):
     assert not np.allclose(model.get_weights()[0], mlp().get_weights()[0])
 
 
+@each(LAYERS)
+def test_a_layer_saved_in_mid_training_goes_on_unbroken(kind, tmp_path):
+    layer, x = make_layer(kind)
+    model = keras.Sequential([keras.Input(x.shape[1:]), layer])
+    for _ in range(3):
+        model(x, training=True)
+    loaded = reloaded(model, tmp_path)
+    for training in (True, False):
+        same(loaded(x[::-1], training=training), model(x[::-1], training=training))
+
+
 @each(STATISTICS)
 def test_statistic(kind):
     def run(statistic):
@@ -177,6 +190,7 @@ def test_a_wrapped_model(kind, tmp_path):
     same(loaded.get_weights(), model.get_weights())
 
 
+@pytest.mark.backend("tensorflow")
 def test_checkpoint(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     fit(mlp("sgd"), 3, callbacks=[round_trip(c.Checkpoint(**CASES[c.Checkpoint]))])
@@ -188,6 +202,8 @@ def test_checkpoint(tmp_path, monkeypatch):
 
 def train(kind, **options):
     model = mlp(kind(**CASES[kind]), **options)
+    if hasattr(model.optimizer, "initial_scale"):
+        model.optimizer.initial_scale = 2**10  # An overflow would skip a batch.
     model.fit(nndl.data.batches(*regression(), batch_size=4, seed=0), epochs=2, verbose=0)
     return model.get_weights()
 
@@ -204,6 +220,7 @@ def test_an_optimizer_on_replicas_and_in_mixed_precision(kind, two_replicas):
 
 
 @each(OPTIMIZERS)
+@pytest.mark.backend("tensorflow")
 def test_an_optimizer_step_compiles_with_static_shapes(kind):
     stack = [keras.layers.Embedding(5000, 4, name="first"), keras.layers.Dense(1)]
     model = keras.Sequential([keras.Input((3,), dtype="int32"), *stack])

@@ -113,3 +113,11 @@ def each(name: str, values: Any, check: Check[T]) -> tuple[T, ...]:
 
 def optional(check: Check[T]) -> Check[T | None]:
     return lambda name, value: None if value is None else check(name, value)
+
+
+def tensorflow(feature: str) -> None:
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise NotImplementedError(
+            f"{feature} needs Keras's TensorFlow backend, not '{backend}'. Set "
+            "KERAS_BACKEND=tensorflow before importing Keras."
+        )

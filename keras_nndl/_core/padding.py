@@ -1,15 +1,16 @@
 """Sizes that vary are rounded up, because XLA compiles anew for each shape that it meets."""
 
 import bisect
+import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import keras
-import tensorflow as tf
+from keras import ops
 
-from keras_nndl._core import private
-from keras_nndl._core.seam import Tensor, eager
+from keras_nndl._core import kernel, seam
+from keras_nndl._core.tensors import Tensor
 
 
 def _series(*bases: int) -> list[int]:
@@ -34,14 +35,12 @@ class Extent:
         self.size: Any = fixed
         self.room: Any = fixed
         if unknown:
-            varying = math.prod(
-                (tf.shape(x)[a] for a in unknown[1:]), start=tf.shape(x)[unknown[0]]
-            )
+            varying = functools.reduce(operator.mul, (ops.shape(x)[axis] for axis in unknown))
             self.size = self.room = varying * fixed if fixed != 1 else varying
-            if not private.under_xla():
-                sizes = tf.constant(_BATCHES if unknown == [0] else _LENGTHS)
-                self.room = fixed * tf.reduce_min(tf.where(sizes >= varying, sizes, 2**31 - 1))
-        elif eager() and fixed not in _eager_sizes:
+            if not seam.under_xla():
+                series = _BATCHES if unknown == [0] else _LENGTHS
+                self.room = fixed * seam.round_up(varying, series)
+        elif not seam.under_xla() and seam.eager() and fixed not in _eager_sizes:
             # Eager calls don't tell which dimensions vary, so the first sizes are taken on trust.
             if len(_eager_sizes) < _EXACT_EAGER_SIZES:
                 _eager_sizes.add(fixed)
@@ -68,29 +67,14 @@ def _resize(x: Tensor, extents: Sequence[Extent | None], grow: bool) -> Tensor:
     if not any(changed):
         return x
 
+    sizes = [e and (e.room if grow else e.size) for e in changed]
+    extra = [e.room - e.size if e else 0 for e in changed] if grow else None
     # Each is the other's gradient. TensorFlow's own gradients would work the sizes out again.
-    @tf.custom_gradient
-    def resize(x: Tensor) -> Any:
-        if grow:
-            y = tf.pad(x, [[0, e.room - e.size if e else 0] for e in changed])
-        else:
-            y = tf.slice(x, [0] * len(changed), [e.size if e else -1 for e in changed])
-        y.set_shape(_known_shape(x, changed, "room" if grow else "size"))
-        return y, lambda dy: _resize(tf.convert_to_tensor(dy), extents, not grow)
-
-    return resize(x)
+    return kernel.resized(x, sizes, extra, lambda dy: _resize(dy, extents, not grow))
 
 
 def _for_each_axis(x: Tensor, extents: Sequence[Extent | None]) -> list[Extent | None]:
     return [*extents, *[None] * (len(x.shape) - len(extents))]
-
-
-def _known_shape(x: Tensor, extents: Sequence[Extent | None], measure: str) -> list[int | None]:
-    sizes = [
-        getattr(extent, measure) if extent else size
-        for extent, size in zip(_for_each_axis(x, extents), x.shape, strict=True)
-    ]
-    return [size if isinstance(size, int) else None for size in sizes]
 
 
 class Folded:
@@ -109,14 +93,14 @@ class Folded:
         self._extents = [extents[0], None, *extents[1:]] if padded else []
         self._reshaped = (first, stop) != (1, 2) or rank > 3
         shape = [self.sizes[0], math.prod(x.shape[first:stop]), *self.sizes[1:]]
-        self.tensor = pad(tf.reshape(x, shape) if self._reshaped else x, self._extents)
+        self.tensor = pad(ops.reshape(x, shape) if self._reshaped else x, self._extents)
 
     def fold_mask(self, mask: Tensor) -> Tensor:
         """A mask over the outer axes, as a column that is False on the padding."""
-        return pad(tf.reshape(tf.cast(mask, tf.bool), [self.sizes[0], 1]), self._extents)
+        return pad(ops.reshape(ops.cast(mask, "bool"), [self.sizes[0], 1]), self._extents)
 
     def unfold(self, y: Tensor) -> Tensor:
         y = crop(y, self._extents)
         if not self._reshaped:
             return y
-        return tf.reshape(y, keras.ops.shape(self._like))
+        return ops.reshape(y, ops.shape(self._like))

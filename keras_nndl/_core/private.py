@@ -1,4 +1,4 @@
-"""All that relies on the insides of Keras or TensorFlow. Each function has a canary test."""
+"""All that relies on the insides of Keras. Each function has a canary test."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -7,13 +7,11 @@ from types import FrameType
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras.src.backend.common import AutocastScope, masking
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.models.functional import Functional
 from keras.src.random import seed_generator
-from tensorflow.python.eager import record
-from tensorflow.python.util import _pywrap_util_port
+from keras.src.utils import backend_utils
 
 
 def variable_index(optimizer: Any, variable: Any) -> int:
@@ -162,19 +160,13 @@ def replace_losses(model: Any, replace: Callable[[Any], Any]) -> None:
 
 def stages(dataset: Any) -> list[Any]:
     """A data set and all that it is made from."""
-    inputs = dataset._inputs() if isinstance(dataset, tf.data.Dataset) else []
+    inputs: Any = getattr(dataset, "_inputs", list)()
     return [dataset, *(stage for source in inputs for stage in stages(source))]
-
-
-def let_go(scan: Any) -> None:
-    """`Dataset.scan` files its function in the global graph, which would keep its data for ever."""
-    if tf.executing_eagerly():
-        tf.compat.v1.get_default_graph()._remove_function(scan._scan_func.function.name)
 
 
 def stage_variables(stage: Any) -> list[Any]:
     """The variables that a stage's functions use, such as a random layer's in `map`."""
-    functions = stage._functions() if isinstance(stage, tf.data.Dataset) else []
+    functions: Any = getattr(stage, "_functions", list)()
     return [variable for own in functions for variable in own.function.graph.variables]
 
 
@@ -192,33 +184,20 @@ def substitute_loss_scaler(subclass: type, serves: Callable[[Any], bool]) -> Non
     stock.__new__ = staticmethod(new)
 
 
-def tape_is_recording() -> bool:
-    return record.could_possibly_record()
-
-
-def under_xla() -> bool:
-    """Is the code being traced for a function that XLA compiles as a whole?"""
-    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
-
-
-def has_kernel_library() -> bool:
-    """Is there cuDNN, or oneDNN, which TensorFlow turns on only for some processors?"""
-    return _pywrap_util_port.IsMklEnabled() or bool(tf.config.list_logical_devices("GPU"))
-
-
-def in_dataset_function() -> bool:
-    """Is the code being traced for `Dataset.map` or its like?"""
-    graph = tf.compat.v1.get_default_graph()
-    while not tf.executing_eagerly() and graph.building_function:
-        if graph.name.startswith("Dataset_"):
-            return True
-        graph = graph.outer_graph
-    return False
+def is_lent(variable: Any) -> bool:
+    """During an epoch on JAX, the training step holds the values, and the variables none."""
+    return variable._value is None
 
 
 def full_precision(layer: Any) -> AbstractContextManager[Any]:
     """Inside a mixed-precision layer, read variables as they are stored."""
     return AutocastScope(layer.variable_dtype)
+
+
+def stored(variable: Any) -> Any:
+    """The same for one variable, wherever it is read."""
+    with AutocastScope(None):
+        return variable.value
 
 
 def uses_cudnn(layer: Any) -> bool:
@@ -331,3 +310,4 @@ def only_shapes_matter() -> bool:
 
 get_mask, set_mask = masking.get_keras_mask, masking.set_keras_mask
 global_seeds = seed_generator.global_seed_generator
+in_tensorflow_graph = backend_utils.in_tf_graph

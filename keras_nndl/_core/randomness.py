@@ -12,7 +12,7 @@ import keras
 from keras import ops
 
 from keras_nndl._core import check, private, replicas
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 
 _STORED_AS = "random_state"
 

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_nndl._core import private
-from keras_nndl._core.seam import Variable
+from keras_nndl._core.tensors import Variable
 from keras_nndl._core.weights import all_variables
 
 
@@ -29,6 +29,11 @@ def optimizers(model: Any) -> dict[str, Any]:
     return found | {f"{name}.inner": wrapper.inner_optimizer for name, wrapper in wrappers.items()}
 
 
+def inner_optimizer(model: Any) -> Any:
+    """The one that makes the updates. Under `mixed_float16` the model's own only wraps it."""
+    return getattr(model.optimizer, "inner_optimizer", model.optimizer)
+
+
 def build_optimizer(model: Any) -> None:
     """Keras leaves this to the first step, but only state that exists can be put back."""
     if getattr(model, "optimizer", None) is not None and not model.optimizer.built:
@@ -36,15 +41,16 @@ def build_optimizer(model: Any) -> None:
             model.optimizer.build(model.trainable_weights)
 
 
-def take(model: Any) -> dict[str, Any]:
+def _stores(model: Any) -> dict[str, Any]:
     stores: dict[str, Any] = {}
     for name, optimizer in optimizers(model).items():
         optimizer.save_own_variables(stores.setdefault(name, {}))
-    return {
-        "layout": layout(model),
-        "variables": values(all_variables(model)),
-        "optimizers": stores,
-    }
+    return stores
+
+
+def take(model: Any) -> dict[str, Any]:
+    variables = values(all_variables(model))
+    return {"layout": layout(model), "variables": variables, "optimizers": _stores(model)}
 
 
 def layout(model: Any) -> list[str]:
@@ -71,7 +77,7 @@ def difference(model: Any, snapshot: Mapping[str, Any], with_optimizers: bool = 
 
     saved, own = list(snapshot["layout"]), layout(model)
     if with_optimizers:
-        saved, own = saved + slots(snapshot["optimizers"]), own + slots(take(model)["optimizers"])
+        saved, own = saved + slots(snapshot["optimizers"]), own + slots(_stores(model))
     pairs = itertools.zip_longest(saved, own, fillvalue="nothing")
     return next((f"it has {a} where this one has {b}" for a, b in pairs if a != b), None)
 

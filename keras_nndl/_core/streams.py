@@ -12,11 +12,11 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from keras_nndl._core import check, private
 
 _CHUNK = 2**19  # Elements: in float64 they stay in cache.
+_INFINITE = -1  # `tf.data.INFINITE_CARDINALITY`
 _THREADS = min(os.cpu_count() or 1, 4)  # More only wait for memory.
 
 
@@ -60,13 +60,18 @@ def rewinding(data: Any) -> Iterator[None]:
             cursor.epoch = epoch
 
 
+def _is_dataset(data: Any) -> bool:
+    """Is it a `tf.data.Dataset`? On JAX, TensorFlow needn't be loaded."""
+    return hasattr(type(data), "cardinality")
+
+
 def is_stream(data: Any) -> bool:
-    return isinstance(data, tf.data.Dataset | keras.utils.PyDataset | Iterator)
+    return _is_dataset(data) or isinstance(data, keras.utils.PyDataset | Iterator)
 
 
 def is_endless(stream: Any) -> bool:
-    if isinstance(stream, tf.data.Dataset):
-        return stream.cardinality() == tf.data.INFINITE_CARDINALITY
+    if _is_dataset(stream):
+        return stream.cardinality() == _INFINITE
     return isinstance(stream, keras.utils.PyDataset) and stream.num_batches is None
 
 
@@ -96,11 +101,13 @@ def chunks(data: Any, least_rows: int = 1, sample_rank: int | None = None) -> It
     elif is_endless(data):
         raise check.invalid("data", "a data set with an end; use `take`", data)
     else:
-        if isinstance(data, tf.data.Dataset):
+        if _is_dataset(data):
             spec = (
                 data.element_spec[0] if isinstance(data.element_spec, tuple) else data.element_spec
             )
-            shape = check.instance("data", spec, tf.TensorSpec, "a data set of one input").shape
+            if type(spec).__name__ != "TensorSpec":
+                raise check.invalid("data", "a data set of one input", spec)
+            shape = spec.shape
             vector = shape.rank == 1 and shape[0] is not None
             if vector if sample_rank is None else shape.rank == sample_rank:
                 data = data.batch(256)

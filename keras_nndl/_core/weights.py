@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_nndl._core import check, private
-from keras_nndl._core.seam import Variable
+from keras_nndl._core.tensors import Variable
 
 _TRANSPOSED = (
     keras.layers.Conv1DTranspose,

@@ -8,9 +8,8 @@ from typing import Any
 
 import keras
 
-from keras_nndl._core import check, private, snapshot
+from keras_nndl._core import check, private, replicas, snapshot
 from keras_nndl._core.config import register
-from keras_nndl._core.replicas import Workers
 from keras_nndl.callbacks.base import Callback, Logs, take_turns
 from keras_nndl.callbacks.feed import Feed
 from keras_nndl.callbacks.rate import RateCallback
@@ -81,6 +80,7 @@ class Checkpoint(Watcher):
         return "val_loss" if self._validates else "loss"
 
     def on_train_begin(self, logs: Logs = None) -> None:
+        check.tensorflow("`Checkpoint`")
         super().on_train_begin(logs)
         self._others = [other for other in take_turns(self) if other is not self]
         fit = private.RunningFit(self.model)
@@ -88,7 +88,11 @@ class Checkpoint(Watcher):
         private.after_train_begin(private.running_callback_list(self), lambda: self._begin(fit))
 
     def _begin(self, fit: private.RunningFit) -> None:
-        self._validates, self._workers, self._feed = fit.validates, Workers(self.model), Feed(fit)
+        self._validates, self._workers, self._feed = (
+            fit.validates,
+            replicas.Workers(self.model),
+            Feed(fit),
+        )
         unlock = self._shelf.lock() if self._workers.is_chief else lambda: None
         self._session = Session(fit, unlock)
         self._step, self._running_sums, self._stride = 0, None, self.model.steps_per_execution

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_nndl._core import check
+from keras_nndl._core import check, snapshot
 from keras_nndl.optimizers import Optimizer
 from keras_nndl.optimizers.rate import WINDOW
 
@@ -20,12 +20,16 @@ def _number(tensor: Any) -> float:
 class Driver:
     """Sets the rate to the optimizer's own, times the `factors` of each callback in the `team`."""
 
-    def __init__(self, optimizer: Any, team: Sequence[Any], steps_per_execution: int):
-        self.optimizer = optimizer
+    def __init__(self, team: Sequence[Any]) -> None:
         self.team = team
         self.stepwise = any(callback.stepwise for callback in team)
-        self.stride = steps_per_execution
-        self.accumulation = optimizer.gradient_accumulation_steps or 1
+        self.stride = team[0].model.steps_per_execution
+        self.accumulation = self.optimizer.gradient_accumulation_steps or 1
+
+    @property
+    def optimizer(self) -> Any:
+        """On JAX, asking a callback for its model brings the variables up to date."""
+        return snapshot.inner_optimizer(self.team[0].model)
 
     @property
     def updates(self) -> int:
@@ -69,8 +73,8 @@ def _reduced(rate: float, factor: float, floor: float) -> float:
 class _OurDriver(Driver):
     """Fills the optimizer's table of factors ahead of the steps that read it."""
 
-    def __init__(self, optimizer: Any, team: Sequence[Any], steps_per_execution: int):
-        super().__init__(optimizer, team, steps_per_execution)
+    def __init__(self, team: Sequence[Any]) -> None:
+        super().__init__(team)
         if self.stepwise and self.stride > WINDOW - 2:
             expectation = f"at most {WINDOW - 2} for `Warmup` and `SGDR`"
             raise check.invalid("steps_per_execution", expectation, self.stride)
@@ -113,9 +117,9 @@ _written: weakref.WeakKeyDictionary[Any, tuple[float, float]] = weakref.WeakKeyD
 class _StockDriver(Driver):
     """Assigns a stock optimizer's rate before each step."""
 
-    def __init__(self, optimizer: Any, team: Sequence[Any], steps_per_execution: int):
-        super().__init__(optimizer, team, steps_per_execution)
-        names = " and ".join(type(callback).__name__ for callback in team)
+    def __init__(self, team: Sequence[Any]) -> None:
+        super().__init__(team)
+        optimizer, names = self.optimizer, " and ".join(type(own).__name__ for own in team)
         advice = "Optimizers from `nndl.optimizers` have no such limit"
         if hasattr(optimizer, "optimizers"):
             raise check.invalid("optimizer", f"a single optimizer for {names}", optimizer.name)
@@ -169,7 +173,6 @@ class _StockDriver(Driver):
         self._write(self._base(), factor)
 
 
-def make_driver(model: Any, team: Sequence[Any]) -> Driver:
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    kind = _OurDriver if isinstance(optimizer, Optimizer) else _StockDriver
-    return kind(optimizer, team, model.steps_per_execution)
+def make_driver(team: Sequence[Any]) -> Driver:
+    ours = isinstance(snapshot.inner_optimizer(team[0].model), Optimizer)
+    return (_OurDriver if ours else _StockDriver)(team)

@@ -5,6 +5,7 @@ import warnings
 from typing import Any
 
 import numpy as np
+from keras import ops
 
 from keras_nndl._core import check, snapshot
 from keras_nndl._core.config import register
@@ -44,12 +45,14 @@ class Monitor(Callback):
         self._collect()
         return super().get_state()
 
+    @property
+    def _optimizer(self) -> Any:
+        return snapshot.inner_optimizer(self.model)
+
     def on_train_begin(self, logs: Logs = None) -> None:
         super().on_train_begin(logs)
         take_turns(self)
-        self._optimizer = optimizer = getattr(
-            self.model.optimizer, "inner_optimizer", self.model.optimizer
-        )
+        optimizer = self._optimizer
         self._gauge = self._before = None
         if not isinstance(optimizer, Optimizer):
             warnings.warn(
@@ -104,7 +107,7 @@ class Monitor(Callback):
             own["gradient_norm"] = norms / updates if updates else math.nan
             own |= {"clipped": clipped / max(updates, 1), "skipped": skipped / max(steps, 1)}
         if logs is not None:
-            logs.update(own, learning_rate=float(rate.numpy()))
+            logs.update(own, learning_rate=float(ops.convert_to_numpy(rate)))
         self.totals, self.ratios = np.zeros(4), []
 
 

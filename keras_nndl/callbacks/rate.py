@@ -39,7 +39,7 @@ class RateCallback(Callback):
                     "use a schedule or `nndl.callbacks.ReduceLROnPlateau`"
                 )
                 raise check.invalid("callbacks", expectation, type(other).__name__)
-        driver = make_driver(self.model, team)
+        driver = make_driver(team)
         for callback in team:
             callback.driver = driver
         logger = keras.callbacks.LambdaCallback(on_epoch_end=self._log_rate)

@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_nndl._core import check, private, seam, streams
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.callbacks.base import Logs, take_turns
 from keras_nndl.data import input_batches
 from keras_nndl.layers.base import intercepted, wide
@@ -70,18 +70,14 @@ class _Tally:
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
-        self._sums = seam.scratch((3, *layer.moving_mean.shape), "float64")
+        self._sums = np.zeros((3, *layer.moving_mean.shape))
 
-    def add(self, x: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
-        axes = tuple(a for a in range(len(x.shape)) if a != self.layer.axis % len(x.shape))
-        flags = None if mask is None else ops.expand_dims(ops.cast(mask, "bool"), self.layer.axis)
-        mean, variance, count = (ops.reshape(m, [-1]) for m in moments(wide(x), axes, flags))
-        m, v, n = (ops.cast(value, "float64") for value in (mean, variance, count))
-        seam.add(self._sums, n * ops.stack([ops.ones_like(m), m, v + m * m]))
-        return mean, variance
+    def add(self, measured: Sequence[Tensor]) -> None:
+        mean, variance, count = (np.asarray(x, "float64") for x in measured)
+        self._sums += count * np.stack([np.ones_like(mean), mean, variance + mean * mean])
 
     def store(self) -> None:
-        layer, (count, total, squares) = self.layer, self._sums.numpy()
+        layer, (count, total, squares) = self.layer, self._sums
         if not count.all() or not np.isfinite(squares).all():
             raise ValueError(f"`data` must give layer '{layer.name}' some inputs, all finite.")
         mean = total / count
@@ -98,30 +94,35 @@ def _tally(
     model: Any, layers: Sequence[Any], batches: Iterator[Any], use_batch: bool
 ) -> list[_Tally]:
     """Run the model, and tally the layers' inputs. The tallies come in the order of first use."""
+    tallies = [_Tally(layer) for layer in layers]
     reached: dict[_Tally, None] = {}
 
-    tallies = {layer: _Tally(layer) for layer in layers}
-
-    def spy(
-        layer: Any, call: Any, inputs: Tensor, training: Any = None, mask: Any = None
-    ) -> Tensor:
-        reached[tallies[layer]] = None
-        mean, variance = tallies[layer].add(inputs, mask)
-        if use_batch:  # These last only as long as the stateless scope.
-            layer.moving_mean.assign(mean)
-            layer.moving_variance.assign(variance)
-        return call(inputs, training=False, mask=mask)
-
     @seam.graph
-    def step(x: Any) -> None:
-        with keras.StatelessScope():
-            model(x, training=False)
+    def step(x: Any) -> list[tuple[int, list[Tensor]]]:
+        measured = []
 
-    with contextlib.ExitStack() as stack:
-        for layer in layers:
-            stack.enter_context(intercepted(layer, spy))
-        for x in batches:
-            step(x)
+        def spy(
+            layer: Any, call: Any, inputs: Tensor, training: Any = None, mask: Any = None
+        ) -> Tensor:
+            axes = tuple(a for a in range(len(inputs.shape)) if a != layer.axis % len(inputs.shape))
+            flags = None if mask is None else ops.expand_dims(ops.cast(mask, "bool"), layer.axis)
+            own = [ops.reshape(moment, [-1]) for moment in moments(wide(inputs), axes, flags)]
+            measured.append((layers.index(layer), own))
+            if use_batch:  # These last only as long as the stateless scope.
+                layer.moving_mean.assign(own[0])
+                layer.moving_variance.assign(own[1])
+            return call(inputs, training=False, mask=mask)
+
+        with contextlib.ExitStack() as stack, keras.StatelessScope():
+            for layer in layers:
+                stack.enter_context(intercepted(layer, spy))
+            model(x, training=False)
+        return measured
+
+    for x in batches:
+        for index, measured in step(x):
+            reached[tally := tallies[int(index)]] = None
+            tally.add(measured)
     if not reached:
         raise ValueError("`data` must give at least one batch, each time that it is read.")
     return list(reached)

@@ -11,7 +11,7 @@ from keras import ops
 
 from keras_nndl import data as feeding
 from keras_nndl._core import check, kernel, seam, snapshot, streams
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 
 
 class Probe:
@@ -82,6 +82,7 @@ def probing(model: Any, data: Any, batch_size: int, whole: bool) -> Iterator[Pro
     Args:
         whole: Will the caller read all of the data? If not, arrays are shuffled.
     """
+    check.tensorflow("This diagnostic")
     if not (isinstance(model, keras.Model) and model.compiled and model.built):
         raise check.invalid("model", "a Keras model that is built and compiled", model)
     if not model.trainable_weights:

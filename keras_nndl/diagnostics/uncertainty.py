@@ -65,6 +65,7 @@ def _drops(layer: Any) -> bool:
 
 
 def _sampler(model: keras.Model, samples: int) -> Callable[[Any], dict[str, Any]]:
+    check.tensorflow("Monte Carlo dropout")
     samples = check.integer("samples", samples, 2)
     if not (
         isinstance(model, keras.Model)

@@ -11,7 +11,7 @@ from keras import ops
 from keras_nndl._core import check, private, weights
 from keras_nndl._core.config import Value, register
 from keras_nndl._core.randomness import check_seed
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 
 _DISTRIBUTIONS = ("normal", "gaussian", "uniform")
 

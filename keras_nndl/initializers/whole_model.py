@@ -7,7 +7,7 @@ import keras
 
 from keras_nndl._core import check, private, weights
 from keras_nndl._core.randomness import check_seed
-from keras_nndl._core.seam import Variable
+from keras_nndl._core.tensors import Variable
 from keras_nndl.initializers import draws
 from keras_nndl.initializers.activations import LINEAR, RECTIFIERS, Activation, following
 

@@ -10,10 +10,11 @@ from keras import ops
 
 from keras_nndl._core import check, private, seam, streams
 from keras_nndl._core.config import Configurable
-from keras_nndl._core.seam import Tensor, Variable
+from keras_nndl._core.tensors import Tensor, Variable
+from keras_nndl.layers.base import Preprocessing
 
 
-class Adaptive(Configurable, keras.Layer):
+class Adaptive(Configurable, Preprocessing):
     """Statistics are weights: they are copied, saved and exported like any others.
 
     The arithmetic is done in the weights' precision, whatever the layer's output type.
@@ -25,8 +26,11 @@ class Adaptive(Configurable, keras.Layer):
         super().__init__(**{"autocast": False} | kwargs)
         self.supports_masking = True
 
-    def _add(self, name: str, shape: Any, dtype: str | None = None) -> Variable:
-        return self.add_weight(shape, "zeros", dtype, trainable=False, autocast=False, name=name)
+    def _add(self, name: str, shape: Any) -> Variable:
+        return self.add_weight(shape, "zeros", trainable=False, autocast=False, name=name)
+
+    def _add_integers(self, name: str, shape: Any) -> Variable:
+        return seam.Peekable("zeros", shape, "int", trainable=False, autocast=False, name=name)
 
     def _fit(
         self, chunks: Iterator[np.ndarray], shape: tuple[Any, ...], data: Any
@@ -72,7 +76,7 @@ class Adaptive(Configurable, keras.Layer):
 
     def build(self, input_shape: Any) -> None:
         self.input_spec = self._spec(input_shape)
-        self.adapted = self._add("adapted", (), "int64")
+        self.adapted = self._add_integers("adapted", ())
 
     def require_adapted(self) -> None:
         if not self.built or not (private.only_shapes_matter() or seam.peek(self.adapted)):

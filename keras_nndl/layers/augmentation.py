@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_nndl._core import check, kernel, private, randomness
+from keras_nndl._core import check, kernel, randomness, seam
 from keras_nndl._core.config import Configurable, register
 from keras_nndl._core.padding import Extent, crop, pad
 from keras_nndl._core.randomness import Seeded, check_seed
-from keras_nndl._core.seam import Tensor
-from keras_nndl.layers.base import Shape, check_data_format, wide
+from keras_nndl._core.tensors import Tensor
+from keras_nndl.layers.base import Preprocessing, Shape, check_data_format, wide
 from keras_nndl.layers.warp import FILL_MODES, warp
 
 Range = float | tuple[float, float]
@@ -84,7 +84,7 @@ def _transform(
 
 
 @register
-class ImageAugmentation(Configurable, Seeded, keras.Layer):
+class ImageAugmentation(Configurable, Seeded, Preprocessing):
     """Flip, rotate, zoom and shift each image by its own draws, in one resampling, and add noise.
 
     It takes an image or a batch, uint8 or float, and gives floats on the same scale. In a dict,
@@ -165,7 +165,7 @@ class ImageAugmentation(Configurable, Seeded, keras.Layer):
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         data = dict(inputs) if isinstance(inputs, Mapping) else {_IMAGES: inputs}
         images = data[_IMAGES]
-        if private.in_dataset_function() if training is None else training:
+        if seam.in_dataset_function() if training is None else training:
             key, single = self.next_key(), len(images.shape) == 3
             style = (self.fill_mode, self.fill_value), self.interpolation == "bilinear", self.noise
             data[_IMAGES] = self._augment(images, key, single, *style, self.compute_dtype)

@@ -10,8 +10,8 @@ import keras
 from keras import ops
 
 from keras_nndl._core import check, private, seam
-from keras_nndl._core.seam import Tensor, Variable
-from keras_nndl._core.weights import all_variables
+from keras_nndl._core.scopes import Overlay
+from keras_nndl._core.tensors import Tensor, Variable
 
 Shape = Sequence[int | None]
 
@@ -39,17 +39,12 @@ def with_weights(
 
     Whatever else it does still happens: state moves on, and activity losses are kept.
     """
-    variables = all_variables(owner)
     with private.full_precision(owner):
-        values = {id(v): (v, seam.read(v)) for v in variables}
-        values |= {id(variable): (variable, value) for variable, value in weights}
-        scope = keras.StatelessScope(list(values.values()), collect_losses=True)
-    before = {key: scope.get_current_value(variable) for key, (variable, _) in values.items()}
+        scope = Overlay(weights, collect_losses=True)
     with scope:
         outputs = function()
-    for key, (variable, _) in values.items():
-        if (after := scope.get_current_value(variable)) is not before[key]:
-            variable.assign(after)
+    for variable, value in scope.assigned.values():
+        variable.assign(value)
     if scope.losses:
         owner.add_loss(scope.losses)
     return outputs
@@ -87,3 +82,12 @@ def pass_on(layer: keras.Layer, arguments: Mapping[str, Any]) -> dict[str, Any]:
 def check_data_format(value: Any) -> str:
     value = keras.config.image_data_format() if value is None else value
     return check.choice("data_format", value, ("channels_last", "channels_first"))
+
+
+class Preprocessing(keras.Layer):
+    """A layer that is also of use in `Dataset.map`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if seam.STATELESS and private.in_tensorflow_graph():
+            check.tensorflow(f"{type(self).__name__} inside `tf.data`")
+        return super().__call__(*args, **kwargs)

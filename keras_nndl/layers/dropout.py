@@ -10,7 +10,7 @@ from keras_nndl._core import check, kernel, randomness, seam
 from keras_nndl._core.config import Configurable, register
 from keras_nndl._core.padding import Folded
 from keras_nndl._core.randomness import Seeded, check_seed
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.base import Shape, check_layer, pass_on, wide
 
 # The attributes in which layers, ours and stock, hold rates of dropout.

@@ -5,10 +5,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_nndl._core import check, kernel
+from keras_nndl._core import check, kernel, seam
 from keras_nndl._core.config import Configurable, register
 from keras_nndl._core.padding import Folded
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.base import Shape, check_data_format, feature_axis, wide
 
 
@@ -94,7 +94,7 @@ class LocalResponseNormalization(Configurable, keras.Layer):
             return folded.unfold(_normalize([folded.tensor], [], **static)[0][0])
         # The library's kernel has these limits on a GPU.
         fits = 1 <= radius <= 7 and self.beta >= 0.01 and self.k >= 1e-5 and x.dtype == "float32"
-        if fits and axis == len(x.shape) - 1:
+        if fits and not seam.under_xla() and axis == len(x.shape) - 1:
             return kernel.library_response_norm(x, **static)
         folded = Folded(x, axis, axis + 1, padded=False)
         return folded.unfold(_forward([folded.tensor], [], **static)[0][0])

@@ -10,10 +10,10 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_nndl._core import check, kernel, private, replicas, seam
+from keras_nndl._core import check, kernel, replicas, seam
 from keras_nndl._core.config import register
 from keras_nndl._core.padding import Folded
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.base import Shape, feature_axis, wide
 
 
@@ -40,6 +40,14 @@ def moments(x: Tensor, axes: tuple[int, ...], flags: Tensor | None = None) -> li
     share = 1 / ops.maximum(count, 1)
     mean = share * ops.sum(_only(flags, x), axes, keepdims=True)
     return [mean, share * ops.sum(ops.square(_only(flags, x - mean)), axes, keepdims=True), count]
+
+
+def pooled(mean: Tensor, variance: Tensor, size: Tensor) -> list[Tensor]:
+    """The `moments` of all replicas together, from those of each."""
+    count = replicas.total(size)
+    share = size / ops.maximum(count, 1)
+    whole = replicas.total(share * mean)
+    return [whole, replicas.total(share * (variance + ops.square(mean - whole))), count]
 
 
 def _unpadded_moments(x: Tensor, sizes: list[Tensor]) -> list[Tensor]:
@@ -125,7 +133,7 @@ def _normalize(layer: Any, x: Folded, fixed: list[Any], compiled: bool) -> list[
         return [x.unfold(y), *statistics[:3]]
 
     y, *statistics = run(relu=False)
-    if vars(layer).get("before_relu") and compiled and not (seam.eager() or private.under_xla()):
+    if vars(layer).get("before_relu") and compiled and not (seam.eager() or seam.under_xla()):
         y.rectified, *statistics = run(relu=True)
     return [y, *statistics]
 
@@ -178,11 +186,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
     def _train_pooled(self, inputs: Tensor, axis: int, mask: Any) -> list[Tensor]:
         folded = Folded(inputs, axis, axis + 1, padded=False)
         x, flags = wide(folded.tensor), None if mask is None else folded.fold_mask(mask)
-        own_mean, own_variance, size = moments(x, _other_axes(x), flags)
-        count = replicas.total(size)
-        share = size / ops.maximum(count, 1)
-        mean = replicas.total(share * own_mean)
-        variance = replicas.total(share * (own_variance + ops.square(own_mean - mean)))
+        mean, variance, count = pooled(*moments(x, _other_axes(x), flags))
         y = _affine(x, mean, ops.rsqrt(variance + self.epsilon), self.gamma, self.beta)
         return [folded.unfold(ops.cast(y, self.compute_dtype)), mean, variance, count]
 
@@ -190,7 +194,7 @@ class BatchNormalization(keras.layers.BatchNormalization):
         # The library's kernel is the faster on large inputs, but takes long to start.
         large = math.prod(16 if size is None else size for size in inputs.shape) >= 2**16
         library = large and mask is None and self.epsilon > 1e-5 and inputs.dtype != "float64"
-        if library and private.has_kernel_library() and not private.under_xla():
+        if library and seam.has_kernel_library() and not seam.under_xla():
             x = Folded(inputs, axis, axis + 1, padded=False)
             flat = ops.zeros((1, inputs.shape[axis]), "float32")
             gamma, beta = _along_features(self.gamma, flat, 1), _along_features(self.beta, flat, 0)

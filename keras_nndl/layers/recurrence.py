@@ -12,7 +12,7 @@ import keras
 from keras import ops
 
 from keras_nndl._core import kernel, seam
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.base import wide
 
 LAYER_NORM_EPSILON = 1e-5

@@ -5,11 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_nndl._core import check, kernel, private
+from keras_nndl._core import check, kernel, private, seam
 from keras_nndl._core.config import Configurable, register
 from keras_nndl._core.padding import Extent, crop, pad
 from keras_nndl._core.randomness import Seeded, check_seed
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers import recurrence
 from keras_nndl.layers.base import Shape, with_weights
 from keras_nndl.layers.dropout import drop
@@ -50,6 +50,9 @@ class _Recurrent(Configurable, Seeded, keras.layers.RNN):
             raise check.invalid(
                 "use_cudnn", "'auto' with `layer_norm` or `recurrent_dropout`", True
             )
+        ours = self.layer_norm or any(self._unit_rates) or input_dropout or weight_dropout
+        if seam.STATELESS and ours and hasattr(self, "use_cudnn"):
+            self.use_cudnn = False  # Or on a GPU `Bidirectional` would run the weights without us.
 
     @property
     def dropout(self) -> float:

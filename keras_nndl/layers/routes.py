@@ -10,9 +10,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_nndl._core import kernel, private
+from keras_nndl._core import kernel, private, seam
 from keras_nndl._core.padding import Extent, Folded, crop, pad
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.base import linear
 from keras_nndl.layers.dropout import drop_flat
 
@@ -21,7 +21,7 @@ Stock = Callable[..., Any]
 
 def _applies(x: Tensor) -> bool:
     usual = x.dtype == "float32" and None not in tuple(x.shape)[1:]
-    return usual and private.tape_is_recording() and not private.under_xla()
+    return usual and seam.tape_is_recording() and not seam.under_xla()
 
 
 def _convolve(inputs: Any, fixed: Any, padding: str) -> Any:

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_nndl._core import check, seam, streams
 from keras_nndl._core.config import register
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.adaptive import Adaptive, require_finite
 from keras_nndl.layers.base import Shape, feature_axis
 
@@ -140,7 +140,7 @@ class Standardization(_Affine):
         if self.drop_constant:
             if self.kept_features is None:
                 self.require_adapted()
-            self.kept = self._add("kept", (self.kept_features,), "int64")
+            self.kept = self._add_integers("kept", (self.kept_features,))
         super().build(input_shape)
 
     def _measure(self, rows: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ from typing import Any
 from keras import ops
 
 from keras_nndl._core import seam
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.base import wide
 
 FILL_MODES = ("reflect", "nearest", "wrap", "constant")

@@ -10,7 +10,7 @@ from keras import ops
 
 from keras_nndl._core import check, streams
 from keras_nndl._core.config import register
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.adaptive import Adaptive, require_finite
 from keras_nndl.layers.base import Shape
 from keras_nndl.layers.principal import Principal, require_room

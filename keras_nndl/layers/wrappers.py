@@ -6,14 +6,14 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_nndl._core import check, private, replicas, seam
+from keras_nndl._core import check, private, seam
 from keras_nndl._core.config import Configurable, register
 from keras_nndl._core.randomness import Seeded, check_seed
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl._core.weights import Weight, einsum_letters, find_kernels
 from keras_nndl.layers.base import Shape, check_layer, linear, pass_on, wide, with_weights
 from keras_nndl.layers.dropout import drop
-from keras_nndl.layers.normalization import moments
+from keras_nndl.layers.normalization import moments, pooled
 
 
 class _Wrapper(Configurable, keras.Layer):
@@ -123,7 +123,7 @@ class WeightNormalization(_Wrapper):
             raise check.invalid("data_init", expectation, True)
         self.gains = [self._add_gain(kernel) for kernel in kernels]
         if self.data_init:
-            self.started = self.add_weight((), "zeros", "int64", trainable=False, name="started")
+            self.started = seam.Peekable("zeros", (), "int", trainable=False, name="started")
 
     def _add_gain(self, kernel: Weight) -> Any:
         def norms(shape: Shape, dtype: str) -> Tensor:
@@ -160,14 +160,23 @@ class WeightNormalization(_Wrapper):
 
     def _start(self, inputs: Tensor) -> None:
         gain, bias = self.gains[-1], getattr(self.layer, "bias", None)
+        if not seam.keeps_assignments(gain):
+            if seam.peek(self.started) or private.only_shapes_matter():
+                return
+            raise ValueError(
+                f"On JAX a training step can't set the weights of '{self.name}' for `data_init`. "
+                "Call `model(batch, training=True)` once before `fit`."
+            )
         due = ops.equal(self.started, 0)
-        # Replicas pool their sums between the two branches, as they can't inside one.
-        nothing = ops.zeros((3, math.prod(gain.shape)), "float64")
-        sums = replicas.total(seam.when(due, lambda: self._sums(inputs), lambda: nothing))
+        # Replicas pool their moments between the two branches, as they can't inside one.
+        nothing = wide(ops.zeros((3, math.prod(gain.shape)), gain.dtype))
+        own = seam.when(
+            due, lambda: ops.cast(self._moments(inputs), nothing.dtype), lambda: nothing
+        )
+        mean, variance, count = pooled(*ops.unstack(own))
 
         def assign() -> None:
-            mean, square = sums[1] / sums[0], sums[2] / sums[0]
-            deviation = ops.sqrt(ops.maximum(square - mean * mean, 0))
+            deviation = ops.sqrt(variance)
             # A unit that is constant on this batch keeps its scale.
             scale = ops.where(deviation > 1e-6 * ops.abs(mean), 1 / deviation, ops.ones_like(mean))
             gain.assign(gain * ops.cast(self._in_kernel_order(scale), gain.dtype))
@@ -175,7 +184,7 @@ class WeightNormalization(_Wrapper):
                 bias.assign(ops.reshape(-mean * scale, bias.shape))
             self.started.assign(1)
 
-        seam.when(ops.logical_and(due, sums[0, 0] > 0), assign)
+        seam.when(ops.logical_and(due, count[0] > 0), assign)
 
     def _output_axes(self, rank: int) -> list[int]:
         """Where the units are in the layer's output, in the order of the kernel's axes."""
@@ -193,8 +202,8 @@ class WeightNormalization(_Wrapper):
         values = ops.reshape(values, [shape[axis] for axis in order])
         return ops.transpose(values, [order.index(axis) for axis in range(len(axes))])
 
-    def _sums(self, inputs: Tensor) -> Tensor:
-        """Each unit's count, sum and sum of squares of its net input, leaving out the bias."""
+    def _moments(self, inputs: Tensor) -> Tensor:
+        """Each unit's mean, variance and count of its net input, leaving out the bias."""
         layer, kernels = self.layer, find_kernels(self.layer)
         with private.full_precision(self):
             values = [ops.stop_gradient(value) for value in self.substitutes(kernels, False)]
@@ -205,6 +214,5 @@ class WeightNormalization(_Wrapper):
             net = wide(ops.stop_gradient(with_weights(self, weights, lambda: layer(inputs))))
         units = self._output_axes(len(net.shape))
         others = tuple(axis for axis in range(len(net.shape)) if axis not in units)
-        mean, variance, count = (ops.cast(x, "float64") for x in moments(net, others))
-        mean, variance = ops.reshape(mean, [-1]), ops.reshape(variance, [-1])
-        return count * ops.stack([ops.ones_like(mean), mean, variance + mean * mean])
+        mean, variance, count = (ops.reshape(x, [-1]) for x in moments(net, others))
+        return ops.stack([mean, variance, count * ops.ones_like(mean)])

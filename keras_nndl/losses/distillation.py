@@ -9,7 +9,8 @@ from keras.distillation import DistillationLoss, LogitsDistillation
 
 from keras_nndl._core import check, private, replicas
 from keras_nndl._core.config import Configurable, register
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.scopes import Overlay
+from keras_nndl._core.tensors import Tensor
 
 
 @register
@@ -104,8 +105,17 @@ def _features(model: keras.Model, layer_name: str | None, x: Any, training: bool
     if layer_name is not None:
         inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
         model = keras.Model(inputs, model.get_layer(layer_name).output)
-    with keras.StatelessScope():  # No statistics move twice, and no activity loss counts twice.
+    with Overlay():  # No statistics move twice, and no activity loss counts twice.
         return model(x, training=training)
+
+
+def _logits(x: Tensor) -> Tensor:
+    """JAX's tensors don't remember a softmax, but only probabilities look like its results."""
+    if (logits := private.logits_behind(x)) is not None:
+        return ops.cast(logits, "float32")
+    x = ops.cast(x, "float32")
+    soft = ops.all(x >= 0) & ops.all(ops.abs(ops.sum(x, -1) - 1) < 0.01)
+    return ops.where(soft, ops.log(ops.maximum(x, 1e-30)), x)
 
 
 def _weighted(loss: DistillationLoss, taught: Any, learnt: Any, weights: Tensor | None) -> Tensor:
@@ -113,8 +123,7 @@ def _weighted(loss: DistillationLoss, taught: Any, learnt: Any, weights: Tensor 
     mask = private.get_mask(keras.tree.flatten(learnt)[0])
 
     def prepare(x: Tensor) -> Tensor:
-        logits = private.logits_behind(x) if isinstance(loss, LogitsDistillation) else None
-        return ops.cast(x if logits is None else logits, "float32")
+        return _logits(x) if isinstance(loss, LogitsDistillation) else ops.cast(x, "float32")
 
     pair = keras.tree.map_structure(prepare, (taught, learnt))
     for a, b in zip(*map(keras.tree.flatten, pair), strict=True):

@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_nndl._core import check, kernel, replicas, seam
 from keras_nndl._core.config import Configurable, register
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl._core.weights import all_variables
 
 
@@ -39,7 +39,22 @@ class SharpnessAware(Configurable, keras.Model):
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         return self.model(inputs, training=training)
 
-    def train_step(self, data: Any) -> dict[str, Tensor]:
+    def train_step(self, *arguments: Any) -> Any:
+        return (super().train_step if seam.STATELESS else self._train_on_tape)(*arguments)
+
+    def compute_loss_and_updates(self, weights: list[Tensor], *args: Any, **kwargs: Any) -> Any:
+        """The function that JAX's `train_step` differentiates."""
+        import jax
+
+        plain = super().compute_loss_and_updates
+        if not kwargs.get("training"):
+            return plain(weights, *args, **kwargs)
+        here = [ops.stop_gradient(weight) for weight in weights]
+        (_, results), gradients = jax.value_and_grad(plain, has_aux=True)(here, *args, **kwargs)
+        worst = [w + step for w, step in zip(weights, self._climb(here, gradients), strict=True)]
+        return plain(worst, *args, **kwargs)[0], results
+
+    def _train_on_tape(self, data: Any) -> dict[str, Tensor]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
 
         def slope(points: Any) -> tuple[Any, Tensor, list[Any]]:
@@ -56,7 +71,8 @@ class SharpnessAware(Configurable, keras.Model):
         weights = self.trainable_weights
         start = {id(v): (v, seam.read(v)) for v in all_variables(self)}
         y_pred, loss, gradients = slope([seam.raw(weight) for weight in weights])
-        worst = self._climb([start[id(weight)][1] for weight in weights], gradients)
+        here = [start[id(weight)][1] for weight in weights]
+        worst = [w + step for w, step in zip(here, self._climb(here, gradients), strict=True)]
         start |= {id(weight): (weight, w) for weight, w in zip(weights, worst, strict=True)}
         with keras.StatelessScope(list(start.values()), collect_losses=True):
             gradients = slope(worst)[2]
@@ -66,6 +82,7 @@ class SharpnessAware(Configurable, keras.Model):
         return self.compute_metrics(x, y, y_pred, sample_weight)
 
     def _climb(self, weights: list[Tensor], gradients: list[Any]) -> list[Tensor]:
+        """The steps to the worst point."""
         sizes = [ops.abs(w) if self.adaptive else 1.0 for w in weights]
         ascent = [
             ops.zeros_like(w)
@@ -75,7 +92,4 @@ class SharpnessAware(Configurable, keras.Model):
         ]
         length = ops.sqrt(sum(ops.sum(ops.square(ops.cast(a, "float32"))) for a in ascent))
         factor = ops.divide_no_nan(self.rho, length)
-        return [
-            w + ops.cast(factor, w.dtype) * size * a
-            for w, a, size in zip(weights, ascent, sizes, strict=True)
-        ]
+        return [ops.cast(factor, a.dtype) * size * a for a, size in zip(ascent, sizes, strict=True)]

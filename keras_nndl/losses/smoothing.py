@@ -9,7 +9,7 @@ from keras import ops
 from keras_nndl._core import check, kernel, private, replicas, seam, streams
 from keras_nndl._core.config import Configurable, register
 from keras_nndl._core.padding import Extent, crop, pad
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 
 
 def _forward(inputs: Any, fixed: Any, extra: float, each: float) -> Any:

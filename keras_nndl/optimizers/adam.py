@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_nndl._core import check
 from keras_nndl._core.config import register
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.optimizers.base import Optimizer
 from keras_nndl.optimizers.rate import LearningRate
 from keras_nndl.optimizers.rule import Rule

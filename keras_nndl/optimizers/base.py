@@ -9,7 +9,7 @@ import keras
 
 from keras_nndl._core import check, private, replicas, seam
 from keras_nndl._core.config import Configurable, serialize
-from keras_nndl._core.seam import Tensor, Variable
+from keras_nndl._core.tensors import Tensor, Variable
 from keras_nndl._core.weights import check_patterns
 from keras_nndl.optimizers import storage
 from keras_nndl.optimizers.clipping import Clipping, check_interval
@@ -97,7 +97,7 @@ class Optimizer(Configurable, keras.optimizers.Optimizer):
         schedule = learning_rate if callable(learning_rate) else None
         name = None if name is None else check.instance("name", name, str, "a string")
         super().__init__(learning_rate if schedule is None else 0.0, name=name)
-        self._updates, number = self.variables
+        self._updates, number = super().variables
         self.skipped_steps = self.add_variable((), dtype="int", name="skipped_steps")
         cut = self.add_variable((2,), keras.initializers.Constant([1, 0]), "float32", name="cut")
         self.rate = Rate(number, cut, schedule)
@@ -122,6 +122,14 @@ class Optimizer(Configurable, keras.optimizers.Optimizer):
         return Plan.of(self.rule(), options)
 
     @property
+    def variables(self) -> list[Variable]:
+        """Where a step sees only these, they include the ones that hold settings."""
+        if not seam.STATELESS or self._state is None:
+            return super().variables
+        gauge = [] if self.gauge is None else [self.gauge]
+        return [*super().variables, *self.rate.table, *self._state.settings, *gauge]
+
+    @property
     def iterations(self) -> Variable:
         """The number of updates made. Micro-batches and skipped steps don't count."""
         return self._updates
@@ -140,7 +148,7 @@ class Optimizer(Configurable, keras.optimizers.Optimizer):
             return
         value = check_learning_rate(value)
         if (value if callable(value) else None) is not self.rate.schedule:
-            if self._traces:
+            if not self._traces.drop():
                 raise ValueError(
                     f"`learning_rate` can't be set to {value!r}: {_TRACED}. To lower a scheduled "
                     "rate during `fit`, use `nndl.callbacks.ReduceLROnPlateau`."
@@ -213,13 +221,15 @@ class Optimizer(Configurable, keras.optimizers.Optimizer):
     def _setting_changed(self, name: str) -> None:
         if self._state is None:
             return
+        if private.is_lent(self.iterations):
+            raise ValueError(f"During an epoch, set `{name}` through a callback's `model`.")
         old, new = self._state.plan, self.plan(self)
         factors = self._selection.factors(self.learning_rate_multipliers)
         if structure(new) != structure(old) or new.state != old.state:
             refusal = f"`{name}` can't be set to {getattr(self, name)!r}: "
             if new.state != old.state:
                 raise ValueError(refusal + "that needs other state. Make a new optimizer.")
-            if self._traces:
+            if not self._traces.drop():
                 raise ValueError(f"{refusal}{_TRACED}.")
             self._forget_eager_step()
         self._state.follow(new)
@@ -227,6 +237,8 @@ class Optimizer(Configurable, keras.optimizers.Optimizer):
 
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Called as `fit` ends: puts the averaged weights in place, and reports skipped steps."""
+        if private.is_lent(self.iterations):  # The first step has failed. Let its error show.
+            return
         self.use_averages()
         skipped = int(self.skipped_steps.numpy())
         if skipped > self._reported_skips:
@@ -242,7 +254,7 @@ class Optimizer(Configurable, keras.optimizers.Optimizer):
         """Overwrite the variables with their moving averages, if there are any yet."""
         if self.use_ema and self._state is not None and self.iterations.numpy() > 0:
             for index, average in self._state.averages.items():
-                self._state.variables[index].assign(seam.read(average))
+                self._state.variables[index].assign(average.numpy())  # JAX needs a copy.
 
     def install_gauge(self) -> bool:
         """Let steps that are traced from now on add to `gauge`. False if they do already."""

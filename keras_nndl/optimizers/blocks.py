@@ -14,7 +14,7 @@ import numpy as np
 from keras import ops
 
 from keras_nndl._core import seam
-from keras_nndl._core.seam import Tensor, Variable
+from keras_nndl._core.tensors import Tensor, Variable
 
 SMALL = 2**14  # Elements in the largest variable that shares a block.
 FULL = 2**18  # Elements in a shared block: its temporaries stay in cache.
@@ -64,20 +64,23 @@ class Block:
 
     def collect(self, gradients: Mapping[int, Any], lazy: bool) -> Dense:
         """The block's gradient, with repeated rows summed and missing variables masked out."""
-        own = list(zip(map(gradients.get, self.variables), self.shapes, strict=True))
-        values = [
-            ops.zeros(shape, self.dtype) if g is None else seam.dense(g, shape, self.dtype)
-            for g, shape in own
-        ]
-        if not any(g is None or (lazy and seam.is_sparse(g)) for g, _ in own):
+        values = []
+        rows: list[Any] = []
+        for (index, variable), shape in zip(self.variables.items(), self.shapes, strict=True):
+            if (gradient := gradients.get(index)) is None:
+                values.append(ops.zeros(shape, self.dtype))
+                rows.append(False)
+            else:
+                values.append(seam.dense(gradient, shape, self.dtype))
+                rows.append(seam.touched_rows(variable, gradient) if lazy else None)
+        if all(own is None for own in rows):
             return Dense(self.join(values), None)
-        return Dense(self.join(values), self.join([self._mask(g, s, lazy) for g, s in own]))
+        return Dense(self.join(values), self.join(list(map(self._mask, rows, self.shapes))))
 
-    def _mask(self, gradient: Any, shape: tuple[int, ...], lazy: bool) -> Tensor:
-        if not (lazy and seam.is_sparse(gradient)):
-            length = (math.prod(shape),) if self.shared else shape[:1]
-            return ops.full(length, gradient is not None, "bool")
-        rows = seam.touched_rows(gradient, shape[0])
+    def _mask(self, rows: Any, shape: tuple[int, ...]) -> Tensor:
+        """`rows` has a flag for each row, or is None for all, or False for none."""
+        if rows is None or rows is False:
+            return ops.full((math.prod(shape),) if self.shared else shape[:1], rows is None, "bool")
         return ops.repeat(rows, math.prod(shape[1:])) if self.shared else rows
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from keras import ops
 
 from keras_nndl._core import check, seam
-from keras_nndl._core.seam import Tensor, Variable
+from keras_nndl._core.tensors import Tensor, Variable
 from keras_nndl.optimizers.blocks import Block
 from keras_nndl.optimizers.settings import Node
 

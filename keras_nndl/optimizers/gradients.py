@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_nndl._core import check, private, seam
-from keras_nndl._core.seam import Variable
+from keras_nndl._core.tensors import Variable
 from keras_nndl._core.weights import path_of
 
 
@@ -24,7 +24,10 @@ def by_index(optimizer: Any, grads: Sequence[Any], variables: Sequence[Variable]
         elif index in gradients:
             raise check.invalid("trainable_variables", "free of repeats", path_of(variable))
         else:
-            gradients[index] = seam.gradient_for(variable, gradient)
+            gradients[index] = gradient = seam.gradient_for(variable, gradient)
+            if not seam.is_sparse(gradient) and tuple(gradient.shape) != tuple(variable.shape):
+                expectation = f"{variable.shape}, that of variable '{variable.name}'"
+                raise check.invalid("gradient.shape", expectation, tuple(gradient.shape))
     if not gradients:
         raise ValueError("No gradients provided for any variable.")
     if missing:

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_nndl._core import private, seam
 from keras_nndl._core.config import register
-from keras_nndl._core.seam import Tensor, Variable
+from keras_nndl._core.tensors import Tensor, Variable
 from keras_nndl.optimizers import storage
 from keras_nndl.optimizers.base import Optimizer
 from keras_nndl.optimizers.settings import Setting
@@ -58,9 +58,11 @@ class LossScaleOptimizer(keras.optimizers.LossScaleOptimizer):
             self.build(trainable_variables)
         self.inner_optimizer.apply_scaled(grads, trainable_variables, self._scaler)
 
+    stateless_apply = keras.Optimizer.stateless_apply  # It calls `apply`.
+
     def finalize_variable_values(self, var_list: Sequence[Variable]) -> None:
         """Skipped steps are how the scale is found, so they are reported only if none helped."""
-        if self.built and self.step_counter.numpy() < 0:
+        if private.is_lent(self.iterations) or (self.built and self.step_counter.numpy() < 0):
             self.inner_optimizer.finalize_variable_values(var_list)
         else:
             self.inner_optimizer.use_averages()

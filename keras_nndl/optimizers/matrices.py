@@ -9,7 +9,7 @@ from typing import Any
 from keras import ops
 
 from keras_nndl._core import seam
-from keras_nndl._core.seam import Tensor, Variable
+from keras_nndl._core.tensors import Tensor, Variable
 from keras_nndl._core.weights import matches, path_of
 from keras_nndl.optimizers.rule import Rule
 from keras_nndl.optimizers.settings import Node

@@ -5,7 +5,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.optimizers.clipping import Clipping
 from keras_nndl.optimizers.matrices import MatrixRule
 from keras_nndl.optimizers.rule import Rule

@@ -9,7 +9,7 @@ from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
 from keras_nndl._core import check, seam
-from keras_nndl._core.seam import Tensor, Variable
+from keras_nndl._core.tensors import Tensor, Variable
 
 LearningRate: TypeAlias = float | LearningRateSchedule | Callable[[], Any]
 
@@ -37,10 +37,14 @@ class Rate:
         self.schedule = schedule
         self.modulated = False
         with seam.beside(number):
-            self._start = keras.Variable(0, dtype="int64", trainable=False, name="start")
+            self._start = keras.Variable(0, dtype="int", trainable=False, name="start")
             self._factors = keras.Variable(
                 "ones", (WINDOW + 1,), "float32", trainable=False, name="factors"
             )
+
+    @property
+    def table(self) -> list[Variable]:
+        return [self._start, self._factors]
 
     def set(self, value: LearningRate) -> None:
         self.schedule = value if callable(value) else None
@@ -70,7 +74,7 @@ class Rate:
         if self.schedule is not None:
             factor, floor = ops.unstack(ops.cast(seam.read(self.cut), base.dtype))
             base = ops.maximum(factor * base, ops.minimum(base, floor))
-        place = ops.clip(ops.cast(t, "int64") - seam.read(self._start), 0, WINDOW)
+        place = ops.clip(ops.cast(t, "int") - seam.read(self._start), 0, WINDOW)
         return base * ops.cast(seam.read_rows(self._factors, place), base.dtype)
 
     def at(self, t: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from keras_nndl._core import check, seam
-from keras_nndl._core.seam import Variable
+from keras_nndl._core.tensors import Variable
 from keras_nndl._core.weights import check_pattern, matches, matching, path_of
 
 

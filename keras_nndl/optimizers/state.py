@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from keras_nndl._core import check, private, seam
-from keras_nndl._core.seam import Variable
+from keras_nndl._core.tensors import Variable
 from keras_nndl.optimizers.blocks import Block, make_blocks
 from keras_nndl.optimizers.plan import Plan
 from keras_nndl.optimizers.rate import Rate
@@ -86,6 +86,10 @@ class OptimizerState:
                 if used:
                     spread = block.spread([values[index] for index in block.variables])
                     held[block] = self._hold((id(held), block), spread, block.dtype)
+
+    @property
+    def settings(self) -> list[Variable]:
+        return list(self._live.values())
 
     def _hold(self, key: Any, value: Any, dtype: str) -> Variable:
         value = np.asarray(value, dtype)

@@ -4,7 +4,7 @@ from keras import ops
 
 from keras_nndl._core import check
 from keras_nndl._core.config import Value, register
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 from keras_nndl.optimizers.settings import Node
 
 State = dict[str, Tensor]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_nndl._core import seam
-from keras_nndl._core.seam import Rows, Tensor, Variable
+from keras_nndl._core.tensors import Rows, Tensor, Variable
 from keras_nndl.optimizers.blocks import Block, Dense
 from keras_nndl.optimizers.clipping import norm
 from keras_nndl.optimizers.state import ACCUMULATOR, MOVED, TOUCHED, OptimizerState
@@ -138,11 +138,13 @@ class Step:
                 block: ops.cast(gain, block.dtype) * part.values for block, part in parts.items()
             }
             clipped = ops.logical_or(factor < 1, plan.clipping.acts_locally(values))
-            counts = [ops.cast(x, "float32") for x in (length, 1, clipped, 0)]
-            seam.add(
-                self.gauge,
-                ops.where(applied, ops.stack(counts), ops.where(finite, 0.0, [0.0, 0, 0, 1])),
+            counts = (
+                ops.where(applied, length, 0),
+                applied,
+                clipped & applied,
+                ops.logical_not(finite),
             )
+            seam.add(self.gauge, ops.stack([ops.cast(count, "float32") for count in counts]))
         scalars = Scalars(*self._count(applied, base_rate), gain * factor)
 
         def move() -> list[Tensor]:

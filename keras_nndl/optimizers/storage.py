@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from keras_nndl._core.seam import Variable
+from keras_nndl._core.tensors import Variable
 
 
 class Place(NamedTuple):

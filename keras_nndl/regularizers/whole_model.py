@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from keras_nndl._core import check, private, weights
-from keras_nndl._core.seam import Variable
+from keras_nndl._core.tensors import Variable
 from keras_nndl.regularizers.penalties import Total
 
 

@@ -9,9 +9,9 @@ import keras
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
-from keras_nndl._core import check
+from keras_nndl._core import check, seam
 from keras_nndl._core.config import Value
-from keras_nndl._core.seam import Tensor
+from keras_nndl._core.tensors import Tensor
 
 
 class Schedule(Value, LearningRateSchedule):
@@ -21,7 +21,8 @@ class Schedule(Value, LearningRateSchedule):
     """
 
     def __call__(self, step: Any) -> Tensor:
-        return real(self.rate_at(ops.convert_to_tensor(step, "float64")))
+        with seam.float64():
+            return real(self.rate_at(ops.convert_to_tensor(step, "float64")))
 
     def rate_at(self, t: Tensor) -> Tensor:
         """The rate at step `t`, which is float64 so that counting stays exact in long runs."""

@@ -23,20 +23,17 @@ from keras_nndl.layers.base import intercepted
 from keras_nndl.layers.dropout import RATES, LiveRate
 
 _KEPT = 8
+_NAMES = 400  # TensorFlow keeps 36 kB for each variable name that it has ever seen.
 _BUILT_IN = ("loss_scale_factor", "initial_accumulator_value")
 _PENALTIES = (keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 Knob = tuple[Any, str]
-
-
-def _optimizer(model: Any) -> Any:
-    return getattr(model.optimizer, "inner_optimizer", model.optimizer)
 
 
 def _knobs(model: Any) -> list[Knob]:
     """The attributes that can change without a new trace. Zero is left out: it turns things off."""
 
     def candidates() -> Iterator[Knob]:
-        optimizer = _optimizer(model)
+        optimizer = snapshot.inner_optimizer(model)
         if isinstance(optimizer, optimizers.Optimizer):
             kind = type(optimizer)
             names = [n for n in dir(kind) if isinstance(getattr(kind, n), optimizers.Setting)]
@@ -113,11 +110,11 @@ class _Traced:
     @contextlib.contextmanager
     def acting_as(self, fresh: Any, knobs: list[Knob]) -> Iterator[Any]:
         """Changes to attributes are undone, as the user's next model may share a layer."""
-        values, optimizer = [getattr(*knob) for knob in knobs], _optimizer(self.model)
+        values, optimizer = [getattr(*knob) for knob in knobs], snapshot.inner_optimizer(self.model)
         if fresh is not self.model:
             variables = snapshot.values(all_variables(fresh))
             snapshot.restore(self.model, {"variables": variables, "optimizers": self._start})
-            if isinstance(rate := _optimizer(fresh).learning_rate, keras.Variable):
+            if isinstance(rate := snapshot.inner_optimizer(fresh).learning_rate, keras.Variable):
                 optimizer.learning_rate.assign(rate)
         with contextlib.ExitStack() as undo:
             for (owner, name), variable, value in zip(
@@ -164,10 +161,18 @@ class Traces:
 
     def __init__(self) -> None:
         self._models: dict[Any, _Traced] = {}
+        self._names = 0
+
+    def note(self, fresh: Any) -> None:
+        """Each new model has new names. Free their memory now and then, as doing so takes time."""
+        self._names += len(fresh.variables) + len(getattr(fresh.optimizer, "variables", ()))
+        if self._names > _NAMES:
+            self._names = 0
+            seam.drop_kernels()
 
     def model_like(self, fresh: Any, callbacks: list[Any], trial: int, batch_size: Any) -> Any:
         """A context with a model that trains as `fresh` would. It may add to `callbacks`."""
-        optimizer = _optimizer(fresh)
+        optimizer = snapshot.inner_optimizer(fresh)
         others = (
             ReduceLROnPlateau,
             keras.callbacks.ReduceLROnPlateau,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import keras
 
 from keras_nndl import layers, optimizers
-from keras_nndl._core import check, graphs, private, seam
+from keras_nndl._core import check, graphs, private, seam, snapshot
 from keras_nndl.layers import routes
 from keras_nndl.optimizers.conversion import twin
 from keras_nndl.tools import jit, merging
@@ -41,6 +41,7 @@ def accelerate(model: M, sample: Any = None, verbose: bool = True) -> M:
             XLA compiles the whole model only if that is an MLP; elsewhere nothing changes.
         verbose: Print a summary of that list.
     """
+    check.tensorflow("`accelerate`")
     check.instance("model", model, keras.Model, "a Keras model")
     if sample is not None and not (isinstance(sample, tuple) and model.compiled and model.built):
         raise check.invalid(
@@ -123,7 +124,7 @@ def _route(layer: Any) -> tuple[str, Any] | None:
         return private.ATTENTION_CORE, routes.attention
     if kind in (stock.Dense, stock.Activation) and layer.activation is keras.activations.gelu:
         return "call", routes.activation
-    if private.has_kernel_library() or not last:
+    if seam.has_kernel_library() or not last:
         return None
     if kind is stock.Conv2D and {*layer.strides, *layer.dilation_rate, layer.groups} == {1}:
         centred = layer.padding == "valid" or all(size % 2 for size in layer.kernel_size)
@@ -166,8 +167,7 @@ def _add_routes(model: Any) -> Iterator[Change]:
 
 
 def _swap_optimizer(model: Any) -> Iterator[Change]:
-    outer = model.optimizer
-    inner = getattr(outer, "inner_optimizer", outer)
+    outer, inner = model.optimizer, snapshot.inner_optimizer(model)
     if inner is None or isinstance(inner, optimizers.Optimizer):
         return
     ours = twin(inner)

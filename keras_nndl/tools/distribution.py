@@ -24,6 +24,7 @@ def distribute(model: M) -> M:
     Args:
         model: Made inside `strategy.scope()`. It may be compiled before or after.
     """
+    check.tensorflow("`distribute`")
     check.instance("model", model, keras.Model, "a Keras model")
     workers = replicas.Workers(model)
 

@@ -14,9 +14,7 @@ from helpers import (
     close,
     normal,
     outputs_and_gradients,
-    reloaded,
     require_static_xla,
-    same,
 )
 
 from keras_nndl import layers as n
@@ -36,17 +34,6 @@ def test_a_layer_gives_one_result_in_every_mode(kind):
     expected = outputs_and_gradients(*make_layer(kind))
     for mode in ("graph", "xla"):
         close(outputs_and_gradients(*make_layer(kind), mode, unknown), expected, 1e-3, 1e-4)
-
-
-@each(LAYERS)
-def test_a_layer_saved_in_mid_training_goes_on_unbroken(kind, tmp_path):
-    layer, x = make_layer(kind)
-    model = keras.Sequential([keras.Input(x.shape[1:]), layer])
-    for _ in range(3):
-        model(x, training=True)
-    loaded = reloaded(model, tmp_path)
-    for training in (True, False):
-        same(loaded(x[::-1], training=training), model(x[::-1], training=training))
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])

@@ -6,7 +6,7 @@ from helpers import close, normal, outputs_and_gradients, randomize, reloaded
 from keras import layers as k
 
 import keras_nndl as nndl
-from keras_nndl._core import private
+from keras_nndl._core import private, seam
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -67,7 +67,7 @@ def test_it_trains_and_saves_as_the_stock_model_does(tmp_path, capsys):
 
 @pytest.mark.parametrize("mode", ["eager", "graph"])
 def test_the_routes_give_stock_gradients_with_masks_ties_and_padding(mode, monkeypatch):
-    monkeypatch.setattr(private, "has_kernel_library", lambda: False)
+    monkeypatch.setattr(seam, "has_kernel_library", lambda: False)
     x = keras.Input((7, 8, 2))
     y = k.Reshape((4, 3))(
         k.MaxPooling2D(3)(k.Activation("relu")(k.Conv2D(3, 3, padding="same")(x)))

@@ -1,27 +1,29 @@
-"""The seam to TensorFlow: graphs, XLA, replicas, sparse gradients and in-place updates.
-
-Formulas elsewhere are plain `keras.ops`.
-"""
+"""Graphs, XLA, sparse gradients and in-place updates."""
 
 import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
-from keras_nndl._core import check, private
+from keras_nndl._core.on_tensorflow import private
+from keras_nndl._core.tensors import Rows, Tensor, Variable
 
-Tensor = Any
-Variable = Any
+STATELESS = False  # Does a traced step see only the variables that it is passed?
 F = TypeVar("F", bound=Callable[..., Any])
 
 gather = tf.gather  # `ops.take` would first look for negative indices.
 matmul = tf.matmul  # It takes transposes without forming them.
 eager = tf.executing_eagerly
 as_python = tf.autograph.experimental.do_not_convert
+under_xla, tape_is_recording = private.under_xla, private.tape_is_recording
+has_kernel_library, in_dataset_function = private.has_kernel_library, private.in_dataset_function
+drop_kernels = private.drop_kernels
+float64 = contextlib.nullcontext  # Inside it, float64 is available.
+Peekable = keras.Variable  # The kind of variable that `peek` can always read.
 
 
 def fuse(function: Callable[..., Any]) -> Any:
@@ -51,10 +53,11 @@ class Traces:
             self._graphs.add(current)
             current = current.outer_graph
 
-    def __bool__(self) -> bool:
+    def drop(self) -> bool:
+        """Make way for other settings. False if a graph with the old ones is still in use."""
         if self._graphs:
             gc.collect()  # A dropped graph lingers in its own reference cycles.
-        return bool(self._graphs)
+        return not self._graphs
 
 
 def raw(variable: Variable) -> Variable:
@@ -69,6 +72,11 @@ def peek(variable: Variable) -> Any:
     """A variable's present value as NumPy, even while a graph is being traced."""
     with tf.init_scope():
         return read(variable).numpy()
+
+
+def keeps_assignments(weight: Variable) -> bool:
+    """Does it last if a layer assigns to this trainable weight now?"""
+    return True
 
 
 def require(valid: Tensor, message: str, values: Tensor) -> None:
@@ -108,35 +116,31 @@ def scratch(shape: Sequence[int], dtype: str) -> Variable:
     return tf.Variable(tf.zeros(shape, dtype), trainable=False)
 
 
-class Rows(NamedTuple):
-    """The gradient of some rows of a table. Padding has the index −1 and values of 0."""
-
-    indices: Tensor
-    values: Tensor
-
-
 def is_sparse(gradient: Any) -> bool:
     return isinstance(gradient, tf.IndexedSlices)
 
 
 def gradient_for(variable: Variable, gradient: Any) -> Any:
-    """A list, array or tensor as a tensor, checked to have the variable's shape."""
+    """A list, array or tensor as a tensor. What it leaves open of its shape is the variable's."""
     if is_sparse(gradient):
         shape = tf.constant(list(variable.shape))
         return tf.IndexedSlices(gradient.values, gradient.indices, shape)
     gradient = tf.convert_to_tensor(gradient, dtype_hint=raw(variable).dtype)
-    if not gradient.shape.is_compatible_with(variable.shape):
-        expectation = f"{variable.shape}, that of variable '{variable.name}'"
-        raise check.invalid("gradient.shape", expectation, tuple(gradient.shape))
-    return with_shape(gradient, variable.shape)
+    fits = gradient.shape.is_compatible_with(variable.shape)
+    return with_shape(gradient, variable.shape) if fits else gradient
+
+
+def round_up(size: Tensor, series: Sequence[int]) -> Tensor:
+    """The least of these ascending numbers that is no less than `size`."""
+    sizes = tf.constant(series)
+    return tf.reduce_min(tf.where(sizes >= size, sizes, series[-1]))
 
 
 def _padded_length(indices: Tensor) -> Any:
     """A length that varies is rounded up to a power of two, to bound how often XLA compiles."""
     if indices.shape[0] is not None:
         return max(indices.shape[0], 1)
-    powers = tf.constant([2**n for n in range(6, 31)])
-    return tf.reduce_min(tf.where(powers >= tf.size(indices), powers, powers[-1]))
+    return round_up(tf.size(indices), [2**n for n in range(6, 31)])
 
 
 def padded_rows(gradient: Any) -> Rows:
@@ -174,9 +178,12 @@ def dense(gradient: Any, shape: Sequence[int], dtype: str) -> Tensor:
     return tf.cast(gradient, dtype)
 
 
-def touched_rows(gradient: Any, rows: int) -> Tensor:
-    """One flag for each row of the table: does this sparse gradient name it?"""
-    return tf.math.unsorted_segment_sum(tf.ones_like(gradient.indices), gradient.indices, rows) > 0
+def touched_rows(variable: Variable, gradient: Any) -> Tensor | None:
+    """One flag for each row of a table: did the batch use it? None if all rows count."""
+    if not is_sparse(gradient):
+        return None
+    uses = tf.ones_like(gradient.indices)
+    return tf.math.unsorted_segment_sum(uses, gradient.indices, variable.shape[0]) > 0
 
 
 def read_rows(variable: Variable, indices: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The seam to `tf.distribute`: what replicas and workers pool, and who writes."""
+"""`tf.distribute`: what replicas and workers pool, and who writes."""
 
 import copy
 from collections.abc import Callable
@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_nndl._core import private
-from keras_nndl._core.seam import Tensor, Variable, raw
+from keras_nndl._core.on_tensorflow.seam import raw
+from keras_nndl._core.tensors import Tensor, Variable
 
 _SUM = tf.distribute.ReduceOp.SUM
 

@@ -1,4 +1,4 @@
-"""The seam to TensorFlow for layers: XLA programs with hand-derived gradients, and loops."""
+"""For layers: XLA programs with hand-derived gradients, and loops."""
 
 import contextlib
 import contextvars
@@ -9,8 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_nndl._core import private
-from keras_nndl._core.seam import Tensor, as_python, eager, fuse, with_shape
+from keras_nndl._core.on_tensorflow import private
+from keras_nndl._core.on_tensorflow.seam import as_python, eager, fuse, with_shape
+from keras_nndl._core.tensors import Tensor
 
 _uncompiled = contextvars.ContextVar("uncompiled", default=False)
 
@@ -37,6 +38,9 @@ def _program(function: Callable[..., Any], specs: tuple[Any, ...], layout: Any, 
 
     flat_function.__name__ = function.__name__
     return fuse(flat_function).get_concrete_function(*specs)
+
+
+forget_programs = _program.cache_clear
 
 
 def _layout(tree: Any) -> Any:
@@ -147,6 +151,22 @@ class Tape(tf.GradientTape):
             outputs, inputs, seeds and list(seeds), tf.UnconnectedGradients.ZERO
         )
         return tf.nest.map_structure(tf.convert_to_tensor, gradients)
+
+
+def resized(x: Tensor, sizes: Sequence[Any], extra: Any, gradient: Callable[..., Any]) -> Tensor:
+    """`x` with `extra` zeros along each axis, or else cut to `sizes`, where None keeps an axis."""
+
+    @tf.custom_gradient
+    def resize(x: Tensor) -> Any:
+        if extra:
+            y = tf.pad(x, [[0, count] for count in extra])
+        else:
+            y = tf.slice(x, [0] * len(sizes), [-1 if size is None else size for size in sizes])
+        shape = [old if new is None else new for old, new in zip(x.shape, sizes, strict=True)]
+        y.set_shape([size if isinstance(size, int) else None for size in shape])
+        return y, lambda dy: gradient(tf.convert_to_tensor(dy))
+
+    return resize(x)
 
 
 def known(value: Tensor, x: Tensor, gradient: Callable[[Tensor], Tensor]) -> Tensor:

@@ -1,0 +1,1 @@
+"""The seam to TensorFlow. Formulas elsewhere are plain `keras.ops`."""

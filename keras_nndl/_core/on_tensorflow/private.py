@@ -1,0 +1,42 @@
+"""All that relies on the insides of TensorFlow. Each function has a canary test."""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context, record
+from tensorflow.python.util import _pywrap_util_port
+
+
+def tape_is_recording() -> bool:
+    return record.could_possibly_record()
+
+
+def under_xla() -> bool:
+    """Is the code being traced for a function that XLA compiles as a whole?"""
+    return not tf.executing_eagerly() and tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def has_kernel_library() -> bool:
+    """Is there cuDNN, or oneDNN, which TensorFlow turns on only for some processors?"""
+    return _pywrap_util_port.IsMklEnabled() or bool(tf.config.list_logical_devices("GPU"))
+
+
+def in_dataset_function() -> bool:
+    """Is the code being traced for `Dataset.map` or its like?"""
+    graph = tf.compat.v1.get_default_graph()
+    while not tf.executing_eagerly() and graph.building_function:
+        if graph.name.startswith("Dataset_"):
+            return True
+        graph = graph.outer_graph
+    return False
+
+
+def let_go(scan: Any) -> None:
+    """`Dataset.scan` files its function in the global graph, which would keep its data for ever."""
+    if tf.executing_eagerly():
+        tf.compat.v1.get_default_graph()._remove_function(scan._scan_func.function.name)
+
+
+def drop_kernels() -> None:
+    """Free what TensorFlow keeps for each variable's name. Traces stay, but are optimized anew."""
+    context.context().clear_kernel_cache()
