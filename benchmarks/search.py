@@ -1,13 +1,14 @@
 """Time to a validation accuracy on Fashion-MNIST: `tune`, keras-tuner's Hyperband, Optuna's TPE.
 
-All search one space, with at most 9 epochs a trial. The rivals run for `--seconds`; the better of
-their scores is the target. With `--architectures`, the controller is set against random search.
+All search one space, with at most 9 epochs a trial. The rivals run for `--seconds`, and `tune` for
+a third of that. With `--architectures`, the controller is set against random search.
 """
 
 import argparse
 import contextlib
 import tempfile
 import time
+from functools import partial
 
 import keras
 import numpy as np
@@ -46,22 +47,17 @@ class OutOfTime(KeyboardInterrupt):
 class Clock(keras.callbacks.Callback):
     """Notes the time of each score."""
 
-    def __init__(self, seconds, target=2):
+    def __init__(self, seconds):
         super().__init__()
-        self.start, self.seconds, self.target, self.scores = (
-            time.perf_counter(),
-            seconds,
-            target,
-            [],
-        )
+        self.start, self.seconds, self.scores = time.perf_counter(), seconds, []
 
     def __deepcopy__(self, _):
         return self
 
     def on_epoch_end(self, epoch, logs):
-        self.scores.append((logs["val_accuracy"], time.perf_counter() - self.start))
-        if self.scores[-1][1] > self.seconds or logs["val_accuracy"] >= self.target:
+        if (elapsed := time.perf_counter() - self.start) > self.seconds:
             raise OutOfTime
+        self.scores.append((logs["val_accuracy"], elapsed))
 
     def best(self):
         return max(self.scores, key=lambda pair: (pair[0], -pair[1]))
@@ -106,29 +102,32 @@ def tpe(data, seed, clock):
     optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner).optimize(objective)
 
 
-def ours(data, seed, clock):
+def ours(data, seed, clock, averaging):
     options = dict(validation_data=data.validation, monitor="val_accuracy", batch_size=BATCH)
-    options |= dict(
-        method="hyperband", max_epochs=3 * EPOCHS, budget=1500, seed=seed, verbose=False
-    )
-    options["steps_per_epoch"] = len(data.train[1]) // BATCH // 3 + 1
-    nndl.search.tune(
-        lambda trial: from_trial(nndl, trial), *data.train, callbacks=[clock], **options
-    )
+    options |= dict(method="hyperband", max_epochs=EPOCHS, budget=1500, averaging=averaging)
+    build = partial(from_trial, nndl)
+    nndl.search.tune(build, *data.train, callbacks=[clock], seed=seed, verbose=False, **options)
 
 
-def race(data, seeds, seconds):
-    def run(tuner, seed, target=2):
+TUNERS = {  # With their shares of the time.
+    "Hyperband": (hyperband, 1),
+    "TPE": (tpe, 1),
+    "tune": (partial(ours, averaging=False), 1 / 3),
+    "averaging": (partial(ours, averaging=True), 1 / 3),
+}
+
+
+def race(data, names, seeds, seconds):
+    def run(name, seed):
+        tuner, share = TUNERS[name]
         keras.utils.set_random_seed(seed)
         with contextlib.suppress(OutOfTime):
-            tuner(data, seed, clock := Clock(seconds, target))
-        return clock.best()
+            tuner(data, seed, clock := Clock(share * seconds))
+        return "{:.2%} at {:.0f} s".format(*clock.best())
 
-    print("| Seed | Hyperband | TPE | Ours |\n|---|--:|--:|--:|")
-    for seed in range(seeds):
-        rivals = [run(hyperband, seed), run(tpe, seed)]
-        scores = [*rivals, run(ours, seed, max(rivals)[0])]
-        print(f"| {seed} | {' | '.join(f'{a:.2%} at {t:.0f} s' for a, t in scores)} |", flush=True)
+    print(f"| Seed | {' | '.join(names)} |\n|---|{'--:|' * len(names)}")
+    for seed in seeds:
+        print(f"| {seed} | {' | '.join(run(name, seed) for name in names)} |", flush=True)
 
 
 def architectures(data, seeds):
@@ -138,8 +137,7 @@ def architectures(data, seeds):
     space, train = nndl.search.mlp_space(data.shape, data.classes), [a[:10_000] for a in data.train]
     for sampler in ("controller", "random"):
         studies = [
-            nndl.search.tune(space, *train, sampler=sampler, seed=s, **options).study
-            for s in range(seeds)
+            nndl.search.tune(space, *train, sampler=sampler, seed=s, **options).study for s in seeds
         ]
         values = np.array([[trial.value for trial in study.trials] for study in studies])
         print(f"{sampler}: best {values.max(1).mean():.2%}, last ten {values[:, -10:].mean():.2%}")
@@ -148,15 +146,16 @@ def architectures(data, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     images.add_arguments(parser, default="fashion_mnist")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--tuners", nargs="+", choices=TUNERS, default=list(TUNERS))
+    parser.add_argument("--seconds", type=float, default=150)
     parser.add_argument("--architectures", action="store_true")
     arguments = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.CRITICAL)
     if arguments.architectures:
         architectures(images.load(arguments), arguments.seeds)
     else:
-        race(images.load(arguments), arguments.seeds, arguments.seconds)
+        race(images.load(arguments), arguments.tuners, arguments.seeds, arguments.seconds)
 
 
 if __name__ == "__main__":

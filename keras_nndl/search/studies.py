@@ -76,7 +76,8 @@ def agree(study: optuna.Study, terms: dict[str, Any]) -> None:
                 f"or add brackets to them. As [trials, epochs] the first were {old['plan'][0]}, "
                 f"and are {terms['plan'][0]} now; there were {len(old['plan'])} brackets."
             )
-        for name in ("monitor", "mode", "folds", "seed", "steps_per_epoch"):
+        old = {"averaging": False} | old
+        for name in ("monitor", "mode", "folds", "seed", "steps_per_epoch", "averaging"):
             if old[name] != terms[name]:
                 raise check.invalid(name, f"{old[name]!r}, as when this search began", terms[name])
     study.set_user_attr("terms", terms | {"format": FORMAT})

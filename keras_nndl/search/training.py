@@ -15,6 +15,7 @@ import optuna
 
 from keras_nndl._core import check, private
 from keras_nndl.callbacks import Checkpoint
+from keras_nndl.search.averaging import Averaging
 from keras_nndl.search.reuse import Traces
 from keras_nndl.search.splits import Splits
 
@@ -29,6 +30,7 @@ class Trainer:
     splits: Splits
     batch_size: Any
     steps_per_epoch: int | None
+    averaging: bool
     callbacks: Any
     monitor: str
     mode: str
@@ -43,7 +45,9 @@ class Trainer:
         callbacks = self.callbacks(trial) if callable(self.callbacks) else self.callbacks
         if isinstance(size, tuple):
             size = trial.suggest_categorical("batch_size", size)
-        return model, trial.params.get("batch_size", size), list(callbacks or [])
+        self.traces.note(model)
+        callbacks = [*(callbacks or []), *([Averaging()] if self.averaging else [])]
+        return model, trial.params.get("batch_size", size), callbacks
 
     def rebuild(self, past: Any) -> tuple[keras.Model, int, list[Any]]:
         """Define an earlier trial again. It must ask for the very same settings."""

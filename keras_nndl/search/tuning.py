@@ -47,6 +47,7 @@ def tune(
     folds: int | None = None,
     batch_size: int | Sequence[int] = 32,
     steps_per_epoch: int | None = None,
+    averaging: bool = False,
     callbacks: Any = None,
     directory: Any = None,
     storage: Any = None,
@@ -74,12 +75,15 @@ def tune(
         batch_size: A number, or a list to choose from. A setting named "batch_size" overrules it.
         steps_per_epoch: Count so many steps as an epoch, so that poor trials can be dropped
             before they have seen all of a large data set.
+        averaging: Score and return a running mean of each trial's weights. At a constant rate it
+            shows early what decay would bring later. The steps themselves don't change.
         callbacks: A list for `fit`, or a function from the trial to one.
         directory: Where the study and checkpoints live. The same call then resumes the search.
         storage, study_name: An Optuna storage or its URL, for workers on several machines.
         seed: It sets the splits, the named samplers, and each trial's weights and order of data.
         timeout: Seconds after which no more training is started.
     """
+    check.tensorflow("`tune`")
     deadline = time.monotonic() + (
         math.inf if timeout is None else check.positive("timeout", timeout)
     )
@@ -95,6 +99,7 @@ def tune(
     )
     seed = check.integer("seed", seed)
     steps_per_epoch = check.optional(check.count)("steps_per_epoch", steps_per_epoch)
+    averaging = check.flag("averaging", averaging)
     if steps_per_epoch and isinstance(x, keras.utils.PyDataset):
         raise check.invalid("steps_per_epoch", "None for a `PyDataset`", steps_per_epoch)
     if not isinstance(sampler, optuna.samplers.BaseSampler):
@@ -112,11 +117,21 @@ def tune(
             "folds": folds and int(folds),
             "seed": seed,
             "steps_per_epoch": steps_per_epoch,
+            "averaging": averaging,
             "plan": plan,
         }
         studies.agree(study, terms)
         trainer = Trainer(
-            build, splits, sizes, steps_per_epoch, callbacks, monitor, mode, seed, checkpoints
+            build,
+            splits,
+            sizes,
+            steps_per_epoch,
+            averaging,
+            callbacks,
+            monitor,
+            mode,
+            seed,
+            checkpoints,
         )
         board = Board(storage, study, sampler)
         scored = [trial for trial in board.trials() if trial.user_attrs.get("scores")]

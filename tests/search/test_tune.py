@@ -1,3 +1,5 @@
+import math
+
 import keras
 import numpy as np
 import optuna
@@ -95,6 +97,28 @@ def test_short_epochs_go_on_through_the_data():
     close(best.intermediate_values[3], model.evaluate(X, Y, verbose=0))
 
 
+def test_averaging_scores_a_running_mean_and_changes_no_step():
+    data = regression(9)
+    result = run(trials=5, budget=12, batch_size=2, averaging=True, validation_data=data)
+    best, samples = result.study.best_trial, []
+
+    def sample(*_, logs=None):
+        samples.append(np.concatenate([w.ravel() for w in model.get_weights()]))
+
+    with training.seeded(0, best.number):
+        model, batches = linear(best.params["rate"]), nndl.data.batches(X, Y, batch_size=2)
+    watcher = keras.callbacks.LambdaCallback(
+        on_epoch_end=sample, on_train_batch_begin=lambda step, logs: step == 12 and sample()
+    )
+    model.fit(batches, epochs=3, callbacks=[watcher], verbose=0)
+    for epoch, score in best.intermediate_values.items():
+        shares = [math.perm(k + 4, 4) for k in range(2 * epoch)]
+        mean = np.average(samples[: 2 * epoch], 0, shares)
+        close(score, np.mean((data[0] @ mean[:4] + mean[4] - data[1][:, 0]) ** 2))
+    assert len(best.intermediate_values) == 3
+    close(result.model.evaluate(*data, verbose=0), result.value)
+
+
 def test_a_number_hidden_in_a_closure_is_not_reused():
     def build(trial):
         factor, model = trial.suggest_categorical("factor", [1.0, 100.0]), linear(0.0)
@@ -160,7 +184,7 @@ def test_a_changed_search_is_refused_by_name_and_a_longer_one_goes_on(tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             run(build, **options)
-    for name, value in dict(budget=4, monitor="loss", seed=1).items():
+    for name, value in dict(budget=4, monitor="loss", seed=1, averaging=True).items():
         with pytest.raises(ValueError, match=name):
             run(**options | {name: value})
     assert len(run(**options | dict(budget=3, trials=3)).rows()) == 3

@@ -60,7 +60,7 @@ def test_a_killed_search_ends_as_an_unbroken_one(tmp_path):
 @pytest.mark.long
 def test_300_trials_leave_memory_flat_and_one_checkpoint(tmp_path):
     result = outcome(start(tmp_path, trials=300, budget=300, method="equal", sampler="random"))
-    assert result["memory"][-1] - result["memory"][50] < 40_000  # kB
+    assert result["memory"][-1] - result["memory"][100] < 15_000  # kB
     assert len(list(tmp_path.glob("*/trial-*"))) == 1
 
 
