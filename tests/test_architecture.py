@@ -81,6 +81,19 @@ def test_private_keras_names_stay_in_one_file():
         assert path in PRIVATE or "__internal__" not in ast.unparse(tree)
 
 
+@pytest.mark.parametrize("module", ["seam", "kernel", "primitives", "replicas"])
+def test_the_jax_seam_has_no_name_that_tensorflows_lacks(module):
+    def names(backend):
+        tree = TREES[f"_core/on_{backend}/{module}.py"]
+        targets = [
+            x for node in tree.body for t in getattr(node, "targets", ()) for x in ast.walk(t)
+        ]
+        found = {getattr(node, "name", getattr(node, "id", "_")) for node in tree.body + targets}
+        return {name for name in found if not name.startswith("_")}
+
+    assert names("jax") <= names("tensorflow")
+
+
 def test_importing_loads_nothing_that_keras_does_not():
     script = (
         "import sys, keras; before = set(sys.modules); import keras_nndl;"
@@ -192,6 +205,16 @@ def test_canary_data_sets():
     mapped = source.map(tf.autograph.experimental.do_not_convert(lambda _: variable + 1))
     assert private.stages(mapped) == [mapped, source]
     assert private.stage_variables(mapped)[0] is variable
+
+
+def test_canary_stored_and_lent_values():
+    class Reader(keras.layers.Dense):
+        def call(self, x):
+            assert not private.is_lent(self.kernel) and private.in_tensorflow_graph()
+            return private.stored(self.kernel)
+
+    assert tf.function(Reader(1, dtype="mixed_float16"))(tf.ones((1, 1))).dtype == "float32"
+    seam.drop_kernels()
 
 
 def test_canary_changing_a_model():

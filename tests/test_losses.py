@@ -6,6 +6,7 @@ from helpers import MODES, close, in_mode, normal, same
 from scipy.special import log_softmax, softmax
 
 from keras_nndl import optimizers
+from keras_nndl._core import padding
 from keras_nndl.losses import Distiller, SmoothedCrossentropy
 
 LOGITS, LABELS = 3 * normal(6, 4), np.array([0, 3, 1, 1, 2, 0])
@@ -32,7 +33,9 @@ def test_formula_for_every_form_of_label(labels, from_logits):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("classes", [5, 300])
-def test_targets_on_axis_1_sum_to_1(classes, mode):
+def test_targets_on_axis_1_sum_to_1(classes, mode, monkeypatch):
+    if classes > 5:
+        monkeypatch.setattr(padding, "WORTHWHILE", 0)
     """The gradient is the softmax less the targets."""
     logits = normal(9, classes, 3)
     labels = np.random.default_rng(0).integers(classes, size=(9, 3))

@@ -1,4 +1,4 @@
-"""Schedules, initializers, penalties, losses and callbacks, and the time that importing takes."""
+"""Schedules, initializers, penalties, losses, data and callbacks, and the time to import."""
 
 import statistics
 import subprocess
@@ -7,10 +7,11 @@ import tempfile
 from functools import partial
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 import keras_nndl as nndl
-from benchmarks.harness import Table
+from benchmarks.harness import Table, epoch_runner
 from benchmarks.sweep import interfaces
 
 S, I, C = keras.optimizers.schedules, keras.initializers, keras.callbacks  # noqa: E741
@@ -103,6 +104,15 @@ def callback(make, shape):
     return afresh
 
 
+def feeding(ours, shape):
+    x = np.random.default_rng(0).normal(size=(32 * shape[0], shape[1])).astype("float32")
+    model = mlp([x], 1)
+    model.compile("sgd", "mse")
+    if ours:
+        return epoch_runner(model, nndl.data.batches(x, x[:, 0], batch_size=shape[0]))
+    return partial(model.fit, x, x[:, 0], shape[0], verbose=0)
+
+
 CALLBACKS = {
     "EarlyStopping": [
         lambda _, f=f: f.EarlyStopping("loss", patience=9, restore_best_weights=True)
@@ -139,6 +149,7 @@ def main():
         for mode in MODES:
             compare(f"SmoothedCrossentropy, {size}, {mode}", smoothing, (False, True), shape, mode)
         compare(f"Distiller, {size}, fit", distillation, (False, True), shape, steps=16)
+        compare(f"data.batches, {size}, fit", feeding, (False, True), shape, steps=32)
         for name, sides in CALLBACKS.items():
             compare(f"{name}, {size}, fit", callback, sides, shape, steps=64)
     if not sys.argv[1:]:

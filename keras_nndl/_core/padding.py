@@ -9,7 +9,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_nndl._core import kernel, seam
+from keras_nndl._core import kernel, primitives, seam
 from keras_nndl._core.tensors import Tensor
 
 
@@ -21,8 +21,32 @@ def _series(*bases: int) -> list[int]:
 # A run has few batch sizes, so the usual ones are kept exact. Lengths take many values.
 _BATCHES = _series(1, 3, 5, 7, 25, 125)
 _LENGTHS = _series(8, 12)
+_ROOMS = _series(2**11, 3 * 2**11)[1:]
 _EXACT_EAGER_SIZES = 64
 _eager_sizes: set[int] = set()
+WORTHWHILE = 2**16  # With fewer elements, launching and compiling XLA cost more than they save.
+
+
+def is_large(x: Tensor, times: float = 1) -> bool:
+    """Is it likely to have so many `times` the elements at which a compiled kernel pays?"""
+    guesses = (128, *[32] * len(x.shape))
+    sizes = (
+        size if isinstance(size, int) else guess
+        for size, guess in zip(x.shape, guesses, strict=False)
+    )
+    return math.prod(sizes) >= times * WORTHWHILE
+
+
+def varies(x: Tensor) -> bool:
+    """Is more unknown of its shape than the batch size? Then padding will mostly copy it."""
+    return None in tuple(x.shape)[1:]
+
+
+def room_for(size: Any) -> Any:
+    """A coarse bound on a number of elements, so that many tensors can share one program."""
+    if isinstance(size, int):
+        return _ROOMS[bisect.bisect_left(_ROOMS, size)]
+    return primitives.round_up(size, _ROOMS)
 
 
 class Extent:
@@ -39,7 +63,7 @@ class Extent:
             self.size = self.room = varying * fixed if fixed != 1 else varying
             if not seam.under_xla():
                 series = _BATCHES if unknown == [0] else _LENGTHS
-                self.room = fixed * seam.round_up(varying, series)
+                self.room = fixed * primitives.round_up(varying, series)
         elif not seam.under_xla() and seam.eager() and fixed not in _eager_sizes:
             # Eager calls don't tell which dimensions vary, so the first sizes are taken on trust.
             if len(_eager_sizes) < _EXACT_EAGER_SIZES:

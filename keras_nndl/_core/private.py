@@ -218,6 +218,8 @@ def variable_being_initialized() -> tuple[Any, Any] | None:
     """
     variable = None
     for frame in _frames():
+        if frame.f_code.co_varnames[:1] != ("self",):  # Reading a frame's locals takes time.
+            continue
         function, caller = frame.f_code.co_name, frame.f_locals.get("self")
         if variable is None and isinstance(caller, keras.Variable):
             variable = caller

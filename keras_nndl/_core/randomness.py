@@ -11,7 +11,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_nndl._core import check, private, replicas
+from keras_nndl._core import check, primitives, private, replicas
 from keras_nndl._core.tensors import Tensor
 
 _STORED_AS = "random_state"
@@ -61,7 +61,7 @@ def _word(value: int) -> Tensor:
 
 
 def _stir(x: Tensor, shift: int, multiplier: int) -> Tensor:
-    return (x ^ ops.right_shift(x, _word(shift))) * _word(multiplier)
+    return (x ^ primitives.shift_right(x, _word(shift))) * _word(multiplier)
 
 
 def _mix(x: Tensor, salt: Tensor) -> Tensor:
@@ -83,9 +83,10 @@ def bits(key: Sequence[Tensor], index: Tensor, stream: int = 0) -> Tensor:
     """Uniform 32-bit words at these `places`. A key gives an independent draw for each `stream`."""
     state, replica = (ops.cast(part, "uint32") for part in key)
     place = replica * _word(256) + _word(stream)
+    seed, call = ops.unstack(state, 2)
     # Two words, so that two draws are unlikely ever to be shifted copies of each other.
-    offset = _mix(_mix(state[1], state[0]), place)
-    salt = _mix(_mix(state[0] ^ _word(0x6A09E667), place), state[1])
+    offset = _mix(_mix(call, seed), place)
+    salt = _mix(_mix(seed ^ _word(0x6A09E667), place), call)
     return _mix(index + offset, salt)
 
 
@@ -98,7 +99,7 @@ def threshold(rate: float) -> Tensor:
 
 def uniform(key: Sequence[Tensor], index: Tensor, stream: int = 0) -> Tensor:
     """float32 in the open interval (0, 1)."""
-    top = ops.cast(ops.right_shift(bits(key, index, stream), _word(9)), "int32")
+    top = ops.cast(primitives.shift_right(bits(key, index, stream), _word(9)), "int32")
     return (ops.cast(top, "float32") + 0.5) * 2.0**-23
 
 

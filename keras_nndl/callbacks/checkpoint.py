@@ -65,8 +65,7 @@ class Checkpoint(Watcher):
 
     def load_best(self, model: keras.Model) -> None:
         """Give a built model the weights of the best epoch so far."""
-        latest = self._shelf.latest()
-        epoch = self._shelf.parse(latest)["best_epoch"] if latest else None
+        epoch = self._shelf.latest()[1].get("best_epoch")
         if epoch is None:
             raise FileNotFoundError(f"'{self.directory}' holds no checkpoint of a best epoch.")
         saved = self._shelf.parse(self._shelf.path(epoch, 0).read_bytes())
@@ -97,10 +96,9 @@ class Checkpoint(Watcher):
         self._session = Session(fit, unlock)
         self._step, self._running_sums, self._stride = 0, None, self.model.steps_per_execution
         fit.start_at(None)
-        if latest := self._workers.from_chief(
-            self._shelf.latest() if self._workers.is_chief else b""
-        ):
-            self._resume(self._shelf.parse(latest), fit)
+        content, saved = self._shelf.latest() if self._workers.is_chief else (b"", {})
+        if content := self._workers.from_chief(content):
+            self._resume(saved or self._shelf.parse(content), fit)
 
     def _resume(self, saved: Mapping[str, Any], fit: private.RunningFit) -> None:
         model, epoch, step = self.model, saved["epoch"], saved["step"]

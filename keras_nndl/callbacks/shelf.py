@@ -42,18 +42,16 @@ class Shelf:
             leftover.unlink()
         return lock.release
 
-    def latest(self) -> bytes:
-        """The newest checkpoint that is whole. Empty if there is none."""
+    def latest(self) -> tuple[bytes, dict[str, Any]]:
+        """The newest checkpoint that is whole, as stored and parsed. Empty if there is none."""
         for position in reversed(self.positions()):
             content = self.path(*position).read_bytes()
             try:
-                archive.read(content)
+                return content, self.parse(content)
             except archive.Damaged as error:
                 message = f"Passing over the damaged checkpoint '{self.path(*position)}': {error}"
                 warnings.warn(message, stacklevel=2)
-            else:
-                return content
-        return b""
+        return b"", {}
 
     def parse(self, content: bytes) -> dict[str, Any]:
         saved = archive.read(content)

@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_nndl import data as feeding
-from keras_nndl._core import check, kernel, seam, snapshot, streams
+from keras_nndl._core import check, kernel, primitives, seam, snapshot, streams
 from keras_nndl._core.tensors import Tensor
 
 
@@ -58,7 +58,9 @@ class Probe:
         return total / samples
 
     def split(self, vector: np.ndarray) -> list[Tensor]:
-        parts = seam.unflatten_all(ops.convert_to_tensor(vector), [w.shape for w in self.weights])
+        parts = primitives.unflatten_all(
+            ops.convert_to_tensor(vector), [w.shape for w in self.weights]
+        )
         return [ops.cast(part, w.dtype) for part, w in zip(parts, self.weights, strict=True)]
 
     def losses_at(self, steps: Iterator[np.ndarray]) -> Iterator[float]:
@@ -107,4 +109,4 @@ def progress(items: Any, count: int | None, verbose: bool) -> Iterator[Any]:
 
 
 def flat(tensors: Sequence[Tensor]) -> Tensor:
-    return seam.flatten_all([ops.cast(tensor, "float64") for tensor in tensors])
+    return primitives.flatten_all([ops.cast(tensor, "float64") for tensor in tensors])

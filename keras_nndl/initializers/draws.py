@@ -32,13 +32,17 @@ class Initializer(Value, keras.initializers.Initializer):
         """A value for the weight `name` of `layer`, which is None if it isn't known."""
         raise NotImplementedError
 
-    def _sample(self, shape: Any, dtype: str, variance: float, distribution: str) -> Tensor:
+    def _sample(
+        self, shape: Any, dtype: str, variance: float, distribution: str, mean: float = 0.0
+    ) -> Tensor:
         seed = (self._seeds or random).getrandbits(30)
         precise = "float64" if dtype == "float64" else "float32"
         if distribution == "uniform":
             limit = math.sqrt(3 * variance)
-            return ops.cast(keras.random.uniform(shape, -limit, limit, precise, seed), dtype)
-        return ops.cast(keras.random.normal(shape, 0.0, math.sqrt(variance), precise, seed), dtype)
+            x = keras.random.uniform(shape, mean - limit, mean + limit, precise, seed)
+        else:
+            x = keras.random.normal(shape, mean, math.sqrt(variance), precise, seed)
+        return ops.cast(x, dtype)
 
 
 class _Fixed(Initializer):
@@ -50,7 +54,7 @@ class _Fixed(Initializer):
         self.mean = check.number("mean", mean)
 
     def draw(self, shape: tuple[int, ...], dtype: str, layer: Any, name: str) -> Tensor:
-        return self.mean + self._sample(shape, dtype, self.variance, self._distribution)
+        return self._sample(shape, dtype, self.variance, self._distribution, self.mean)
 
 
 @register
@@ -145,9 +149,11 @@ class Orthogonal(Initializer):
             q, r = ops.qr(
                 self._sample((max(rows, columns), min(rows, columns)), precise, 1, "normal")
             )
-            q = ops.where(ops.diagonal(r) < 0, -q, q)  # QR's own choice of signs is biased.
+            # QR's own choice of signs is biased.
+            q = q * (ops.cast(ops.diag(r) >= 0, precise) * (2 * self.gain) - self.gain)
             blocks.append(q if rows >= columns else ops.transpose(q))
-        return ops.cast(self.gain * ops.reshape(ops.concatenate(blocks, 1), shape), dtype)
+        matrix = ops.concatenate(blocks, 1) if self.gates > 1 else blocks[0]
+        return ops.cast(ops.reshape(matrix, shape), dtype)
 
 
 @register

@@ -6,12 +6,12 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_nndl._core import check, kernel, randomness, seam
+from keras_nndl._core import check, kernel, primitives, randomness, seam
 from keras_nndl._core.config import Configurable, register
-from keras_nndl._core.padding import Folded
+from keras_nndl._core.padding import Folded, is_large, room_for, varies
 from keras_nndl._core.randomness import Seeded, check_seed
 from keras_nndl._core.tensors import Tensor
-from keras_nndl.layers.base import Shape, check_layer, pass_on, wide
+from keras_nndl.layers.base import Shape, check_layer, pass_on
 
 # The attributes in which layers, ours and stock, hold rates of dropout.
 RATES = ("rate", "drop_rate", "dropout", "recurrent_dropout", "input_dropout", "weight_dropout")
@@ -28,45 +28,38 @@ class LiveRate(float):
         return live
 
 
-def _forward(inputs: Any, fixed: Any, rate: float | None, scaled: bool, stream: int) -> Any:
-    (key, live), x = fixed, ops.reshape(inputs[0], [-1])
-    words = randomness.bits(key, randomness.places(ops.shape(x)), stream)
-    kept = words >= randomness.threshold(live if rate is None else rate)
-    scale = 0.0 if rate == 1 else 1 / (1 - (live if rate is None else rate)) if scaled else 1.0
-    y = ops.cast(
-        ops.convert_to_tensor(scale, keras.backend.standardize_dtype(wide(x).dtype)) * wide(x),
-        x.dtype,
-    )
-    return [ops.reshape(ops.where(kept, y, ops.zeros((), x.dtype)), ops.shape(inputs[0]))], []
+def _mask(draw: Sequence[Any], size: Any, stream: int) -> Tensor:
+    key, threshold, scale = draw
+    kept = randomness.bits(key, randomness.places([size]), stream) >= threshold
+    return primitives.select(kept, scale)
 
 
-def _backward(upstream: Any, saved: Any, inputs: Any, fixed: Any, **static: Any) -> Any:
-    return _forward(upstream, fixed, **static)[0]
-
-
-_drop = kernel.Kernel(_forward, _backward, kept=(0,))
-
-
-def drop_flat(x: Tensor, key: Sequence[Tensor], rate: float) -> Tensor:
-    """`drop`, for use inside another kernel."""
-    return _forward([x], [key, None], rate, scaled=True, stream=0)[0][0]
+def _masked(x: Tensor, draw: Sequence[Any], stream: int) -> Tensor:
+    mask = ops.reshape(_mask(draw, primitives.size(x), stream), ops.shape(x))
+    return primitives.weighted(x, mask)
 
 
 def drop(
     x: Tensor, key: Sequence[Tensor], rate: float, stream: int = 0, scaled: bool = True
 ) -> Tensor:
-    """Zero each entry with probability `rate`. If `scaled`, the rest grow to keep the mean."""
+    """Zero each entry with probability `rate`. If `scaled`, the rest grow to keep the mean.
+
+    A huge tensor takes one compiled pass each way, and stores no mask. For others only the mask is
+    compiled, as that program serves many layers and lengths. All ways give the same bits.
+    """
     if rate == 0:
         return x
-    live = seam.read(rate.variable) if isinstance(rate, LiveRate) else None
-    static: dict[str, Any] = {
-        "rate": rate if live is None else None,
-        "scaled": scaled,
-        "stream": stream,
-    }
-    rank = len(x.shape)
-    rows = Folded(x, rank - 1 if rank and x.shape[-1] is not None else rank, rank)
-    return rows.unfold(_drop([rows.tensor], [key, live], **static)[0][0])
+    now = seam.read(rate.variable) if isinstance(rate, LiveRate) else rate
+    scale = 1 / (1 - now) if scaled and rate < 1 else 1.0
+    draw = [key, randomness.threshold(now), ops.convert_to_tensor(scale, x.dtype)]
+    if seam.under_xla() or not (seam.eager() or is_large(x, 1 / 8)):
+        return _masked(x, draw, stream)
+    if is_large(x, 16) and not varies(x) and len(x.shape) > 1:
+        rows = Folded(x, len(x.shape) - 1, len(x.shape))
+        return rows.unfold(kernel.symmetric(_masked, rows.tensor, draw, stream=stream))
+    size = primitives.size(x)
+    mask = kernel.run(_mask, draw, room_for(size), stream=stream)
+    return primitives.weighted(x, primitives.leading(mask, size, like=x))
 
 
 @register

@@ -7,7 +7,7 @@ from keras import ops
 
 from keras_nndl._core import check, kernel, seam
 from keras_nndl._core.config import Configurable, register
-from keras_nndl._core.padding import Folded
+from keras_nndl._core.padding import Folded, is_large, varies
 from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.base import Shape, check_data_format, feature_axis, wide
 
@@ -42,7 +42,14 @@ def _backward(upstream: Any, saved: Any, inputs: Any, fixed: Any, **static: Any)
     ]
 
 
+def _plainly(x: Tensor, axis: int = 3, **static: Any) -> Tensor:
+    folded = Folded(x, axis, axis + 1, padded=False)
+    return folded.unfold(_forward([folded.tensor], [], **static)[0][0])
+
+
 _normalize = kernel.Kernel(_forward, _backward)
+if not seam.STATELESS:
+    kernel.complete_response_norm(_plainly)
 
 
 @register
@@ -89,12 +96,11 @@ class LocalResponseNormalization(Configurable, keras.Layer):
             "alpha": self.alpha,
             "beta": self.beta,
         }
-        if kernel.wanted(training):
-            folded = Folded(x, axis, axis + 1)
-            return folded.unfold(_normalize([folded.tensor], [], **static)[0][0])
         # The library's kernel has these limits on a GPU.
         fits = 1 <= radius <= 7 and self.beta >= 0.01 and self.k >= 1e-5 and x.dtype == "float32"
-        if fits and not seam.under_xla() and axis == len(x.shape) - 1:
-            return kernel.library_response_norm(x, **static)
-        folded = Folded(x, axis, axis + 1, padded=False)
-        return folded.unfold(_forward([folded.tensor], [], **static)[0][0])
+        library = fits and axis == len(x.shape) - 1 and not seam.STATELESS
+        pays = is_large(x, 4 if seam.eager() else 2) and not varies(x)
+        if kernel.wanted(training) and (pays or not library):
+            folded = Folded(x, axis, axis + 1)
+            return folded.unfold(_normalize([folded.tensor], [], **static)[0][0])
+        return kernel.library_response_norm(x, **static) if library else _plainly(x, axis, **static)

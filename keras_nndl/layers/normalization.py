@@ -1,7 +1,7 @@
 """Batch and layer normalization.
 
-In training they run fused on a tensor folded to (outer, features[, inner]). Keras's own code
-serves inference, and the options that we don't improve.
+In training, large inputs run fused on a tensor folded to (outer, features[, inner]). Keras's own
+code serves inference, and the options that we don't improve.
 """
 
 import math
@@ -10,17 +10,16 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_nndl._core import check, kernel, replicas, seam
+from keras_nndl._core import check, kernel, primitives, replicas, seam
 from keras_nndl._core.config import register
-from keras_nndl._core.padding import Folded
-from keras_nndl._core.tensors import Tensor
+from keras_nndl._core.padding import Folded, is_large, varies
+from keras_nndl._core.tensors import Tensor, Variable
 from keras_nndl.layers.base import Shape, feature_axis, wide
 
 
 def _worth_compiling(x: Tensor) -> bool:
-    """In a graph, a batch of narrow vectors is done before XLA would have been launched."""
-    batch, width = x.shape if len(x.shape) == 2 else (None, None)
-    return seam.eager() or batch is not None or width is None or width > 256
+    """An eager call saves so many dispatches that any size pays."""
+    return is_large(x) or seam.eager()
 
 
 def _other_axes(x: Tensor) -> tuple[int, ...]:
@@ -28,13 +27,14 @@ def _other_axes(x: Tensor) -> tuple[int, ...]:
 
 
 def _only(flags: Tensor | None, x: Tensor) -> Tensor:
-    return x if flags is None else ops.where(flags, x, ops.zeros((), x.dtype))
+    return x if flags is None else primitives.select(flags, x)
 
 
 def moments(x: Tensor, axes: tuple[int, ...], flags: Tensor | None = None) -> list[Tensor]:
     """The mean, variance and number of the entries under `flags`. All are 0 if there are none."""
     if flags is None:
-        count = ops.cast(math.prod(ops.shape(x)[axis] for axis in axes), x.dtype)
+        shape = ops.shape(x)
+        count = ops.cast(math.prod(shape[axis] for axis in axes), x.dtype)
     else:
         count = ops.sum(ops.cast(flags, x.dtype))
     share = 1 / ops.maximum(count, 1)
@@ -120,7 +120,21 @@ def _backward(upstream: Any, saved: Any, inputs: Any, fixed: Any, relu: bool, **
 _kernel = kernel.Kernel(_forward, _backward)
 
 
-def _normalize(layer: Any, x: Folded, fixed: list[Any], compiled: bool) -> list[Tensor]:
+def _plainly(layer: Any, x: Tensor, mean: Tensor, variance: Tensor, axes: list[int]) -> Tensor:
+    """The output, from ordinary operations. The layer's weights lie along these axes."""
+    shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)][axes[0] :]
+
+    def spread(weight: Variable) -> Tensor:
+        value = ops.cast(seam.read(weight), x.dtype)
+        return value if len(shape) == 1 else ops.reshape(value, shape)
+
+    scale = ops.rsqrt(variance + layer.epsilon)
+    scale = scale if layer.gamma is None else scale * spread(layer.gamma)
+    shift = -mean * scale if layer.beta is None else spread(layer.beta) - mean * scale
+    return ops.cast(x * scale + shift, layer.compute_dtype)
+
+
+def _normalize(layer: Any, x: Folded, fixed: list[Any]) -> list[Tensor]:
     """The output, mean, variance and count.
 
     If `accelerate` has seen that a ReLU follows, the output carries its result, `rectified`,
@@ -129,11 +143,11 @@ def _normalize(layer: Any, x: Folded, fixed: list[Any], compiled: bool) -> list[
 
     def run(relu: bool) -> list[Tensor]:
         static = {"epsilon": layer.epsilon, "dtype": layer.compute_dtype, "relu": relu}
-        (y,), statistics = _kernel([x.tensor, layer.gamma, layer.beta], fixed, compiled, **static)
+        (y,), statistics = _kernel([x.tensor, layer.gamma, layer.beta], fixed, **static)
         return [x.unfold(y), *statistics[:3]]
 
     y, *statistics = run(relu=False)
-    if vars(layer).get("before_relu") and compiled and not (seam.eager() or seam.under_xla()):
+    if vars(layer).get("before_relu") and not (seam.eager() or seam.under_xla()):
         y.rectified, *statistics = run(relu=True)
     return [y, *statistics]
 
@@ -173,28 +187,29 @@ class BatchNormalization(keras.layers.BatchNormalization):
         if special or not (training and self.trainable):
             return super().call(inputs, training=training, mask=mask)
         inputs = ops.cast(inputs, self.compute_dtype)
-        train = self._train_pooled if self.synchronized and replicas.count() > 1 else self._train
-        y, mean, variance, count = train(inputs, axis, mask)
-        past = [
-            ops.cast(average, mean.dtype) for average in (self.moving_mean, self.moving_variance)
-        ]
+        shared = self.synchronized and replicas.count() > 1
+        copies = varies(inputs) and not seam.has_kernel_library()  # Padding would eat the gain.
+        if shared or copies or seam.under_xla() or not _worth_compiling(inputs):
+            y, mean, variance, count = self._train_plainly(inputs, axis, mask, shared)
+        else:
+            y, mean, variance, count = self._train(inputs, axis, mask)
         share = (1 - self.momentum) * ops.minimum(count, 1)  # A replica's batch may be empty.
-        self.moving_mean.assign(past[0] + share * (ops.reshape(mean, [-1]) - past[0]))
-        self.moving_variance.assign(past[1] + share * (ops.reshape(variance, [-1]) - past[1]))
+        for average, value in ((self.moving_mean, mean), (self.moving_variance, variance)):
+            past = ops.cast(seam.read(average), value.dtype)
+            average.assign(past + share * (ops.reshape(value, [-1]) - past))
         return y
 
-    def _train_pooled(self, inputs: Tensor, axis: int, mask: Any) -> list[Tensor]:
-        folded = Folded(inputs, axis, axis + 1, padded=False)
-        x, flags = wide(folded.tensor), None if mask is None else folded.fold_mask(mask)
-        mean, variance, count = pooled(*moments(x, _other_axes(x), flags))
-        y = _affine(x, mean, ops.rsqrt(variance + self.epsilon), self.gamma, self.beta)
-        return [folded.unfold(ops.cast(y, self.compute_dtype)), mean, variance, count]
+    def _train_plainly(self, inputs: Tensor, axis: int, mask: Any, shared: bool) -> list[Tensor]:
+        x, rank = wide(inputs), len(inputs.shape)
+        flags = None if mask is None else ops.expand_dims(ops.cast(mask, "bool"), -1)
+        own = moments(x, tuple(other for other in range(rank) if other != axis), flags)
+        mean, variance, count = pooled(*own) if shared else own
+        return [_plainly(self, x, mean, variance, [axis]), mean, variance, count]
 
     def _train(self, inputs: Tensor, axis: int, mask: Any) -> list[Tensor]:
         # The library's kernel is the faster on large inputs, but takes long to start.
-        large = math.prod(16 if size is None else size for size in inputs.shape) >= 2**16
-        library = large and mask is None and self.epsilon > 1e-5 and inputs.dtype != "float64"
-        if library and seam.has_kernel_library() and not seam.under_xla():
+        library = mask is None and self.epsilon > 1e-5 and inputs.dtype != "float64"
+        if library and is_large(inputs) and seam.has_kernel_library():
             x = Folded(inputs, axis, axis + 1, padded=False)
             flat = ops.zeros((1, inputs.shape[axis]), "float32")
             gamma, beta = _along_features(self.gamma, flat, 1), _along_features(self.beta, flat, 0)
@@ -202,9 +217,8 @@ class BatchNormalization(keras.layers.BatchNormalization):
             count = ops.cast(math.prod(x.sizes), "float32")
             variance = unbiased * (1 - 1 / count)
             return [x.unfold(y), _only(count > 0, mean), _only(count > 0, variance), count]
-        compiled = _worth_compiling(inputs)
-        x = Folded(inputs, axis, axis + 1, padded=compiled)
-        return _normalize(self, x, [x.sizes, None if mask is None else x.fold_mask(mask)], compiled)
+        x = Folded(inputs, axis, axis + 1)
+        return _normalize(self, x, [x.sizes, None if mask is None else x.fold_mask(mask)])
 
 
 @register
@@ -229,10 +243,13 @@ class LayerNormalization(keras.layers.LayerNormalization):
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         axes = self._axes(inputs.shape)
-        adjacent = axes[-1] - axes[0] == len(axes) - 1
-        if self.rms_scaling or not adjacent or not kernel.wanted(training):
+        if self.rms_scaling or not kernel.wanted(training):
             return super().call(inputs)
+        adjacent = axes[-1] - axes[0] == len(axes) - 1
+        if not (adjacent and (_worth_compiling(inputs) or seam.under_xla())):
+            # Keras's own code detaches the mean, which spoils second derivatives.
+            mean, variance, _ = moments(x := wide(inputs), tuple(axes))
+            return _plainly(self, x, mean, variance, axes)
         floating = keras.backend.is_float_dtype(inputs.dtype)
-        compiled = _worth_compiling(inputs)
-        x = Folded(inputs if floating else wide(inputs), axes[0], axes[-1] + 1, padded=compiled)
-        return _normalize(self, x, [None, None], compiled)[0]
+        x = Folded(inputs if floating else wide(inputs), axes[0], axes[-1] + 1)
+        return _normalize(self, x, [None, None])[0]

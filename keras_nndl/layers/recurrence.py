@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_nndl._core import kernel, seam
+from keras_nndl._core import kernel, primitives
 from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.base import wide
 
@@ -177,7 +177,7 @@ def _finish(gradients: Any) -> Any:
     """Outside XLA the large product is faster."""
     d_results, d_apart, factors, d_vectors, d_initial = gradients
     pairs = zip(factors, d_results, strict=True)
-    d_kernel = [seam.matmul(_matrix(h), _matrix(d), True) for h, d in pairs]
+    d_kernel = [primitives.matmul(_matrix(h), _matrix(d), True) for h, d in pairs]
     d_projected = d_results[: len(d_results) - len(d_apart)] + d_apart
     return [d_projected, ops.concatenate(d_kernel, axis=1), d_vectors, d_initial]
 

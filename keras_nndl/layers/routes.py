@@ -14,7 +14,7 @@ from keras_nndl._core import kernel, private, seam
 from keras_nndl._core.padding import Extent, Folded, crop, pad
 from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.base import linear
-from keras_nndl.layers.dropout import drop_flat
+from keras_nndl.layers.dropout import drop
 
 Stock = Callable[..., Any]
 
@@ -116,7 +116,7 @@ def _attend(inputs: Any, fixed: Any, rate: float, causal: bool) -> Any:
     weights = ops.softmax(scores if allowed is None else ops.where(allowed, scores, -1e9))
     if allowed is not None:  # A query with nothing to attend to gives 0.
         weights = weights * ops.cast(ops.any(allowed, -1, keepdims=True), weights.dtype)
-    kept = drop_flat(weights, seed, rate) if rate else weights
+    kept = drop(weights, seed, rate)
     return [ops.einsum("bhts,bshd->bthd", kept, value)], [weights, kept]
 
 

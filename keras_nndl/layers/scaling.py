@@ -70,7 +70,7 @@ class _Affine(Adaptive):
         if x.dtype == "float64":  # It may hold more than the offset alone can cancel.
             x = x - (ops.cast(self.offset, "float64") + ops.cast(self.remainder, "float64"))
             return ops.cast(x, self.variable_dtype) * self.scale
-        return (ops.cast(x, self.variable_dtype) - self.offset) * self.scale
+        return (ops.cast(x, self.variable_dtype) - self.offset.value) * self.scale.value
 
     def _inverse(self, y: Tensor) -> Tensor:
         return y / self.scale + self.offset

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_nndl._core import seam
+from keras_nndl._core import primitives
 from keras_nndl._core.tensors import Tensor
 from keras_nndl.layers.base import wide
 
@@ -56,7 +56,10 @@ def warp(
     pixels = ops.reshape(images, (-1, channels))
     first_row = ops.arange(batch, dtype="int32")[:, None] * rows
     corners = [
-        (seam.gather(pixels, (first_row + row) * columns + column), row_weight * column_weight)
+        (
+            primitives.gather(pixels, (first_row + row) * columns + column),
+            row_weight * column_weight,
+        )
         for row, row_weight in down
         for column, column_weight in across
     ]

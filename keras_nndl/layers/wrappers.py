@@ -11,7 +11,15 @@ from keras_nndl._core.config import Configurable, register
 from keras_nndl._core.randomness import Seeded, check_seed
 from keras_nndl._core.tensors import Tensor
 from keras_nndl._core.weights import Weight, einsum_letters, find_kernels
-from keras_nndl.layers.base import Shape, check_layer, linear, pass_on, wide, with_weights
+from keras_nndl.layers.base import (
+    Shape,
+    check_layer,
+    linear,
+    pass_on,
+    wide,
+    wide_type,
+    with_weights,
+)
 from keras_nndl.layers.dropout import drop
 from keras_nndl.layers.normalization import moments, pooled
 
@@ -169,7 +177,7 @@ class WeightNormalization(_Wrapper):
             )
         due = ops.equal(self.started, 0)
         # Replicas pool their moments between the two branches, as they can't inside one.
-        nothing = wide(ops.zeros((3, math.prod(gain.shape)), gain.dtype))
+        nothing = ops.zeros((3, math.prod(gain.shape)), wide_type(gain))
         own = seam.when(
             due, lambda: ops.cast(self._moments(inputs), nothing.dtype), lambda: nothing
         )

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 from keras.distillation import DistillationLoss, LogitsDistillation
 
-from keras_nndl._core import check, private, replicas
+from keras_nndl._core import check, private, replicas, seam
 from keras_nndl._core.config import Configurable, register
 from keras_nndl._core.scopes import Overlay
 from keras_nndl._core.tensors import Tensor
@@ -114,6 +114,8 @@ def _logits(x: Tensor) -> Tensor:
     if (logits := private.logits_behind(x)) is not None:
         return ops.cast(logits, "float32")
     x = ops.cast(x, "float32")
+    if not seam.STATELESS:
+        return x
     soft = ops.all(x >= 0) & ops.all(ops.abs(ops.sum(x, -1) - 1) < 0.01)
     return ops.where(soft, ops.log(ops.maximum(x, 1e-30)), x)
 

@@ -6,9 +6,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_nndl._core import check, kernel, private, replicas, seam, streams
+from keras_nndl._core import check, kernel, primitives, private, replicas, seam, streams
 from keras_nndl._core.config import Configurable, register
-from keras_nndl._core.padding import Extent, crop, pad
+from keras_nndl._core.padding import Extent, crop, is_large, pad
 from keras_nndl._core.tensors import Tensor
 
 
@@ -17,7 +17,7 @@ def _forward(inputs: Any, fixed: Any, extra: float, each: float) -> Any:
     (logits,), (labels,) = inputs, fixed
     top = ops.stop_gradient(ops.max(logits, 1, keepdims=True))
     normalizer = top + ops.log(ops.sum(ops.exp(logits - top), 1, keepdims=True))
-    loss = extra * (normalizer[:, 0] - seam.gather(logits, labels, batch_dims=1))
+    loss = extra * (normalizer[:, 0] - primitives.gather(logits, labels, batch_dims=1))
     if each:
         loss = loss + each * (logits.shape[1] * normalizer[:, 0] - ops.sum(logits, 1))
     return [loss], [normalizer]
@@ -68,6 +68,7 @@ class SmoothedCrossentropy(Configurable, keras.losses.Loss):
             )
             self._targets = _targets_by_similarity(self.similarity, self.smoothing)
 
+    @seam.as_python
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         if not self.from_logits:
             mask, logits = private.get_mask(y_pred), private.logits_behind(y_pred)
@@ -122,30 +123,29 @@ class SmoothedCrossentropy(Configurable, keras.losses.Loss):
 
     def _for_integers(self, labels: Tensor, logits: Tensor) -> Tensor:
         classes = logits.shape[-1]
-        indices = ops.clip(ops.cast(labels, "int32"), 0, classes - 1)
+        indices = ops.cast(labels, "int32") % classes
         valid = ops.equal(ops.cast(indices, labels.dtype), labels)
         seam.require(valid, f"`y_true` must be integers from 0 to {classes - 1}. Received:", labels)
         if self._targets is not None:
             loss = _against(
-                seam.gather(ops.convert_to_tensor(self._targets, self.dtype), indices), logits
+                primitives.gather(ops.convert_to_tensor(self._targets, self.dtype), indices), logits
             )
-        else:
+        elif is_large(logits) and kernel.wanted(None):
+            extent = [Extent(logits, range(len(logits.shape) - 1))]
             rows, indices = ops.reshape(logits, (-1, classes)), ops.reshape(indices, [-1])
-            if classes >= 256 and kernel.wanted(None):  # With fewer, launching XLA doesn't pay.
-                extent = [Extent(logits, range(len(logits.shape) - 1))]
-                (loss,), _ = _crossentropy(
-                    [pad(rows, extent)], [pad(indices, extent)], **self._shares(classes)
-                )
-                loss = crop(loss, extent)
-            else:
-                (loss,), _ = _crossentropy([rows], [indices], False, **self._shares(classes))
-            loss = ops.reshape(loss, ops.shape(labels))
+            shares = self._shares(classes)
+            (loss,), _ = _crossentropy([pad(rows, extent)], [pad(indices, extent)], **shares)
+            loss = ops.reshape(crop(loss, extent), ops.shape(labels))
+        else:
+            extra, each = self._shares(classes).values()
+            loss = _against(
+                primitives.one_hot(indices, classes, extra + each, each, self.dtype), logits
+            )
         return ops.where(valid, loss, np.nan)  # Under XLA nothing can be raised.
 
 
 def _against(targets: Tensor, logits: Tensor) -> Tensor:
-    log_p = ops.log_softmax(logits)
-    return -ops.sum(targets * ops.where(targets != 0, log_p, ops.zeros((), log_p.dtype)), -1)
+    return -ops.sum(primitives.weighted(ops.log_softmax(logits), targets), -1)
 
 
 def _targets_by_similarity(similarity: np.ndarray, smoothing: float) -> np.ndarray:

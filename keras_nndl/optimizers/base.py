@@ -10,7 +10,6 @@ import keras
 from keras_nndl._core import check, private, replicas, seam
 from keras_nndl._core.config import Configurable, serialize
 from keras_nndl._core.tensors import Tensor, Variable
-from keras_nndl._core.weights import check_patterns
 from keras_nndl.optimizers import storage
 from keras_nndl.optimizers.clipping import Clipping, check_interval
 from keras_nndl.optimizers.gradients import by_index
@@ -161,10 +160,7 @@ class Optimizer(Configurable, keras.optimizers.Optimizer):
 
         Exclusions add up over calls, may come at any time, and are saved.
         """
-        self._selection.exclude(
-            check.each("var_list", () if var_list is None else var_list, _check_variable),
-            check_patterns("var_names", () if var_names is None else var_names),
-        )
+        self._selection.exclude(var_list, var_names)
         self._setting_changed("exclude_from_weight_decay")
 
     def build(self, variables: Sequence[Variable]) -> None:
@@ -183,9 +179,11 @@ class Optimizer(Configurable, keras.optimizers.Optimizer):
         self._state.select(factors, self._selection.decays())
         self._forget_eager_step()
 
+    @seam.as_python
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         self.apply_scaled(grads, trainable_variables, None)
 
+    @seam.as_python
     def apply_scaled(self, grads: Sequence[Any], variables: Any, scaler: Any) -> None:
         """`apply` for the gradients of a loss times `scaler.scale`."""
         grads = list(grads)
@@ -193,7 +191,6 @@ class Optimizer(Configurable, keras.optimizers.Optimizer):
             base_rate = self.rate.base(seam.read(self.iterations))
             self._apply(self._by_index(grads, variables), base_rate, scaler)
 
-    @seam.as_python
     def _apply(self, gradients: dict[int, Any], base_rate: Tensor, scaler: Any) -> None:
         self._traces.record()
         update = partial(self._eager_step if seam.eager() else self._step, scaler=scaler)
@@ -207,7 +204,6 @@ class Optimizer(Configurable, keras.optimizers.Optimizer):
     def _forget_eager_step(self) -> None:
         self.__dict__["_eager_step"] = seam.graph(self._step)
 
-    @seam.as_python
     def _by_index(self, grads: list[Any], variables: Any) -> dict[int, Any]:
         if variables is None and self._state is None:
             raise check.invalid("trainable_variables", "given, or else call `build` first", None)
@@ -297,11 +293,5 @@ class Optimizer(Configurable, keras.optimizers.Optimizer):
         config = dict(config)
         selection = config.pop("selection", None)
         optimizer = super().from_config(config, custom_objects)
-        optimizer._selection = Selection(selection)
+        optimizer._selection.restore(selection)
         return optimizer
-
-
-def _check_variable(name: str, value: Any) -> Variable:
-    if not hasattr(value, "assign"):
-        raise check.invalid(name, "a variable", value)
-    return value

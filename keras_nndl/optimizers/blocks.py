@@ -13,7 +13,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_nndl._core import seam
+from keras_nndl._core import primitives, seam
 from keras_nndl._core.tensors import Tensor, Variable
 
 SMALL = 2**14  # Elements in the largest variable that shares a block.
@@ -43,12 +43,12 @@ class Block:
         self.slots: dict[str, Variable] = {}
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
-        return seam.flatten_all(tensors) if self.shared else tensors[0]
+        return primitives.flatten_all(tensors) if self.shared else tensors[0]
 
     def by_variable(self, flat: Tensor) -> list[Tensor]:
         """A shared block's tensor as matrices with a row for each variable."""
         runs = [(len(list(run)), size) for size, run in itertools.groupby(self.sizes)]
-        return seam.unflatten_all(flat, runs)
+        return primitives.unflatten_all(flat, runs)
 
     def spread(self, values: Sequence[Any]) -> np.ndarray:
         """One value for each variable, in a form that broadcasts against the block."""
@@ -58,7 +58,7 @@ class Block:
         return ops.cast(self.join([seam.read(v) for v in self.variables.values()]), self.dtype)
 
     def subtract(self, step: Tensor) -> None:
-        pieces = seam.unflatten_all(step, self.shapes) if self.shared else [step]
+        pieces = primitives.unflatten_all(step, self.shapes) if self.shared else [step]
         for variable, piece in zip(self.variables.values(), pieces, strict=True):
             seam.subtract(variable, piece)
 

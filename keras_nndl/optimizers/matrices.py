@@ -8,7 +8,7 @@ from typing import Any
 
 from keras import ops
 
-from keras_nndl._core import seam
+from keras_nndl._core import primitives, seam
 from keras_nndl._core.tensors import Tensor, Variable
 from keras_nndl._core.weights import matches, path_of
 from keras_nndl.optimizers.rule import Rule
@@ -88,9 +88,11 @@ class Orthogonalized(MatrixRule):
         x = x / (ops.sqrt(ops.sum(x * x)) + 1e-8)
         tall = x.shape[0] > x.shape[1]
         for _ in range(self.iterations):
-            gram = seam.matmul(x, x, tall, not tall)
-            factor = self.b * gram + self.c * seam.matmul(gram, gram)
-            x = self.a * x + (seam.matmul(x, factor) if tall else seam.matmul(factor, x))
+            gram = primitives.matmul(x, x, tall, not tall)
+            factor = self.b * gram + self.c * primitives.matmul(gram, gram)
+            x = self.a * x + (
+                primitives.matmul(x, factor) if tall else primitives.matmul(factor, x)
+            )
         return (rate if self.rms is None else rate * self.rms * math.sqrt(max(x.shape))) * x, state
 
 
@@ -132,12 +134,12 @@ class Rotated(MatrixRule):
         old = seam.when(t > 1, bases, identities) if sides else {}
         step, new = self.rule.step(_into(old, gradient), state, t, rate)
         for side in sides:
-            square = seam.matmul(gradient, gradient, side == 1, side == 0)
+            square = primitives.matmul(gradient, gradient, side == 1, side == 0)
             new[f"gram_{side}"] = self.decay * state[f"gram_{side}"] + square
 
         def refreshed() -> State:
             moved = {side: _power_step(new[f"gram_{side}"], old[side]) for side in sides}
-            turns = {side: seam.matmul(old[side], moved[side], True) for side in sides}
+            turns = {side: primitives.matmul(old[side], moved[side], True) for side in sides}
             squares = {side: turn * turn for side, turn in turns.items()}
             moments = {
                 n: _into(squares if "second" in n else turns, new[n]) for n in self.rule.slots
@@ -156,14 +158,18 @@ def _into(bases: dict[int, Tensor], x: Tensor, back: bool = False) -> Tensor:
     """Q₀ᵀ·x·Q₁, or the reverse."""
 
     def turn(x: Tensor, side: int) -> Tensor:
-        return seam.matmul(x, bases[1], False, back) if side else seam.matmul(bases[0], x, not back)
+        return (
+            primitives.matmul(x, bases[1], False, back)
+            if side
+            else primitives.matmul(bases[0], x, not back)
+        )
 
     return functools.reduce(turn, bases, x)
 
 
 def _power_step(gram: Tensor, basis: Tensor) -> Tensor:
     """The shift keeps directions that no gradient has touched, which rounding would scramble."""
-    image = seam.matmul(gram, basis)
+    image = primitives.matmul(gram, basis)
     values = ops.sum(basis * image, 0)
     image = image / (ops.sum(values) + 1e-30) + 1e-6 * basis
-    return ops.qr(seam.gather(image, ops.argsort(-values), axis=1))[0]
+    return ops.qr(primitives.gather(image, ops.argsort(-values), axis=1))[0]

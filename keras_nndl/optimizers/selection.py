@@ -7,7 +7,7 @@ from typing import Any
 
 from keras_nndl._core import check, seam
 from keras_nndl._core.tensors import Variable
-from keras_nndl._core.weights import check_pattern, matches, matching, path_of
+from keras_nndl._core.weights import check_pattern, check_patterns, matches, matching, path_of
 
 
 def check_multipliers(name: str, value: Any) -> Mapping[str, float]:
@@ -21,6 +21,12 @@ def check_multipliers(name: str, value: Any) -> Mapping[str, float]:
     )
 
 
+def _check_variable(name: str, value: Any) -> Variable:
+    if not hasattr(value, "assign"):
+        raise check.invalid(name, "a variable", value)
+    return value
+
+
 class Selection:
     """Turns patterns into a multiplier and a decay flag for each variable.
 
@@ -28,16 +34,20 @@ class Selection:
     outcome is saved beside the patterns, and holds for any variables of the same shapes.
     """
 
-    def __init__(self, saved: Mapping[str, Any] | None = None) -> None:
-        self._saved = saved or {"excluded": [], "shapes": None}
+    def __init__(self) -> None:
+        self._saved: Mapping[str, Any] = {"excluded": [], "shapes": None}
         self._patterns: list[str] = []
         self._excluded: list[Variable] = []
         self._variables: Sequence[Variable] = ()
         self.spares: Callable[[Variable], bool] = lambda _: False  # Asked once, in `bind`.
 
-    def exclude(self, variables: Sequence[Variable], patterns: Sequence[str]) -> None:
+    def restore(self, saved: Mapping[str, Any] | None) -> None:
+        self._saved = saved or self._saved
+
+    def exclude(self, variables: Any, patterns: Any) -> None:
+        variables = check.each("var_list", () if variables is None else variables, _check_variable)
+        self._patterns += check_patterns("var_names", () if patterns is None else patterns)
         self._excluded += variables
-        self._patterns += patterns
 
     def bind(self, variables: Sequence[Variable]) -> None:
         self._variables = variables

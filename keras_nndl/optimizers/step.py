@@ -70,9 +70,8 @@ class Step:
             descend(tables, rate)
             return rate
 
-        descend(
-            dense, self._fused(program, [state.variables[i] for i in tables])(tables, base_rate)
-        )
+        run = self._fused(program, [state.variables[i] for i in tables]) if tables else program
+        descend(dense, run(tables, base_rate))
         return True
 
     def _update(self, gradients: Mapping[int, Any], base_rate: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_nndl._core import check
+from keras_nndl._core import check, seam
 from keras_nndl._core.config import Value, register
 from keras_nndl._core.tensors import Tensor
 
@@ -59,19 +59,20 @@ class NormBall(Value, keras.constraints.Constraint):
         self.order = int(check.number("order", order, "1 or 2", lambda x: x in (1, 2)))
         self.axis = check.optional(check.any_integer)("axis", axis)
 
+    @seam.as_python
     def __call__(self, w: Tensor) -> Tensor:
         w = ops.convert_to_tensor(w)
         x = ops.cast(w, keras.backend.result_type(w.dtype, "float32"))
-        x = ops.reshape(x, [-1]) if self.axis is None else ops.moveaxis(x, self.axis, -1)
-        if self.order == 2:
-            x = x * (
-                self.radius / ops.maximum(ops.sqrt(ops.sum(x * x, -1, keepdims=True)), self.radius)
-            )
-        else:
-            # All magnitudes shrink by the least amount that brings their sum down to the radius.
-            excess = ops.cumsum(-ops.sort(-ops.abs(x)), -1) - self.radius
-            counts = ops.arange(1, x.shape[-1] + 1, dtype=x.dtype)
-            amount = ops.maximum(ops.max(excess / counts, -1, keepdims=True), 0)
-            x = ops.sign(x) * ops.maximum(ops.abs(x) - amount, 0)
-        x = ops.reshape(x, w.shape) if self.axis is None else ops.moveaxis(x, -1, self.axis)
-        return ops.cast(x, w.dtype)
+        if self.order == 1:
+            return ops.cast(self._shrunk(x), w.dtype)
+        length = ops.sqrt(ops.sum(x * x, self.axis, keepdims=True))
+        return ops.cast(x * (self.radius / ops.maximum(length, self.radius)), w.dtype)
+
+    def _shrunk(self, w: Tensor) -> Tensor:
+        """All magnitudes shrink by the least amount that brings their sum down to the radius."""
+        x = ops.reshape(w, [-1]) if self.axis is None else ops.moveaxis(w, self.axis, -1)
+        excess = ops.cumsum(-ops.sort(-ops.abs(x)), -1) - self.radius
+        counts = ops.arange(1, x.shape[-1] + 1, dtype=x.dtype)
+        amount = ops.maximum(ops.max(excess / counts, -1, keepdims=True), 0)
+        x = ops.sign(x) * ops.maximum(ops.abs(x) - amount, 0)
+        return ops.reshape(x, w.shape) if self.axis is None else ops.moveaxis(x, -1, self.axis)

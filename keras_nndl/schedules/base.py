@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
-from keras_nndl._core import check, seam
+from keras_nndl._core import check, primitives, seam
 from keras_nndl._core.config import Value
 from keras_nndl._core.tensors import Tensor
 
@@ -20,6 +21,7 @@ class Schedule(Value, LearningRateSchedule):
     A schedule takes one step or an array of steps, and serves any Keras optimizer.
     """
 
+    @seam.as_python
     def __call__(self, step: Any) -> Tensor:
         with seam.float64():
             return real(self.rate_at(ops.convert_to_tensor(step, "float64")))
@@ -41,7 +43,7 @@ def power(base: float, exponent: Tensor) -> Tensor:
 
 def remaining(t: Tensor, steps: float) -> Tensor:
     """The share of `steps` that is still ahead at `t`: from 1 down to 0, where it stays."""
-    return ops.clip(real((steps - t) / steps), 0.0, 1.0)
+    return primitives.clip(real((steps - t) / steps), 0.0, 1.0)
 
 
 def cosine_between(low: Any, high: Any, share: Tensor) -> Tensor:
@@ -49,10 +51,9 @@ def cosine_between(low: Any, high: Any, share: Tensor) -> Tensor:
     return low + (high - low) * ops.square(ops.sin(real(share) * (math.pi / 2)))
 
 
-def reached(t: Tensor, boundaries: Sequence[float]) -> Tensor:
+def reached(t: Tensor, boundaries: Sequence[float] | np.ndarray) -> Tensor:
     """How many of the boundaries lie at or before `t`."""
-    passed = ops.expand_dims(t, -1) >= ops.convert_to_tensor(boundaries, "float64")
-    return ops.sum(ops.cast(passed, "int32"), axis=-1)
+    return primitives.search(np.asarray(boundaries, "float64"), t)
 
 
 def check_boundaries(boundaries: Any) -> tuple[int, ...]:

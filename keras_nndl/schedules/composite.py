@@ -1,12 +1,13 @@
 """Schedules made of other schedules, ours or Keras's."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from keras import ops
 from keras.optimizers.schedules import LearningRateSchedule
 
-from keras_nndl._core import check
+from keras_nndl._core import check, primitives
 from keras_nndl._core.config import register
 from keras_nndl._core.tensors import Tensor
 from keras_nndl.schedules.base import Schedule, check_boundaries, real
@@ -22,10 +23,10 @@ def check_rate(name: str, rate: Any) -> Rate:
 
 def _evaluate(rate: Rate, t: Tensor) -> Tensor:
     """A part's rate at its own step `t`, or at step 0 while it has not begun."""
-    t = ops.maximum(t, 0)
     if isinstance(rate, float):
         return real(rate) * ops.ones_like(real(t))
-    return real(rate(t if isinstance(rate, Schedule) else ops.cast(t, "int64")))
+    t = primitives.clip(t, 0, math.inf)
+    return real(rate.rate_at(t) if isinstance(rate, Schedule) else rate(ops.cast(t, "int64")))
 
 
 @register
@@ -40,7 +41,7 @@ class Warmup(Schedule):
         self.steps = check.integer("steps", steps)
 
     def rate_at(self, t: Tensor) -> Tensor:
-        ramp = ops.minimum(real((t + 1) / max(self.steps, 1)), 1.0)
+        ramp = primitives.clip(real((t + 1) / max(self.steps, 1)), 0, 1)
         return ramp * _evaluate(self.schedule, t - self.steps)
 
 

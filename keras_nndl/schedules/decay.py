@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from keras import ops
 
-from keras_nndl._core import check
+from keras_nndl._core import check, primitives
 from keras_nndl._core.config import register
 from keras_nndl._core.tensors import Tensor
 from keras_nndl.schedules.base import (
@@ -31,7 +31,8 @@ class Piecewise(Schedule):
             raise check.invalid("factors", f"one for each of {self.boundaries}", factors)
 
     def rate_at(self, t: Tensor) -> Tensor:
-        return self.rate * ops.take(real([1.0, *self.factors]), reached(t, self.boundaries))
+        rates = [self.rate * factor for factor in (1.0, *self.factors)]
+        return primitives.gather(real(rates), reached(t, self.boundaries))
 
 
 @register

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from keras import ops
 
-from keras_nndl._core import check
+from keras_nndl._core import check, primitives
 from keras_nndl._core.config import register
 from keras_nndl._core.tensors import Tensor
 from keras_nndl.schedules.base import (
@@ -31,6 +31,8 @@ class _Cycles(Schedule):
         self.min_shrink = check.optional(check.shrinkage)("min_shrink", min_shrink)
 
     def _bounds(self, cycle: Tensor) -> tuple[Tensor, Tensor]:
+        if self.shrink == 1 and self.min_shrink is None:
+            return self.min_rate, self.rate
         low = self.min_rate * power(self.min_shrink or self.shrink, cycle)
         return low, ops.maximum(low, self.rate * power(self.shrink, cycle))
 
@@ -98,8 +100,8 @@ class WarmRestarts(_Cycles):
             cycles = math.ceil(math.log(_HORIZON / self.period, self.period_growth)) + 1
             lengths = self.period * self.period_growth ** np.arange(cycles)
             ends = np.cumsum(lengths).round(6)
-            index = reached(t, ends.tolist())
-            share = (ops.take(ends, index) - t) / ops.take(lengths, index)
+            index = reached(t, ends)
+            share = (primitives.gather(ends, index) - t) / primitives.gather(lengths, index)
             cycle = ops.cast(index, "float64")
         return cosine_between(*self._bounds(cycle), share)
 

@@ -22,7 +22,7 @@ from keras_nndl import optimizers as o
 
 
 @each(LAYERS)
-def test_a_layer_gives_one_result_in_every_mode(kind):
+def test_a_layer_gives_one_result_in_every_mode(kind, monkeypatch):
     """The sizes that the traces don't know get padded."""
     fixed_axis = (
         n.BatchNormalization,
@@ -34,6 +34,8 @@ def test_a_layer_gives_one_result_in_every_mode(kind):
     expected = outputs_and_gradients(*make_layer(kind))
     for mode in ("graph", "xla"):
         close(outputs_and_gradients(*make_layer(kind), mode, unknown), expected, 1e-3, 1e-4)
+    monkeypatch.undo()  # Small inputs go another way.
+    close(outputs_and_gradients(*make_layer(kind), "graph", unknown), expected, 1e-3, 1e-4)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
@@ -51,7 +53,7 @@ def test_a_layer_in_mixed_precision(kind, policy):
 
 @each(LAYERS)
 @pytest.mark.slow
-def test_second_derivatives_match_differences_of_the_first(kind):
+def test_second_derivatives_match_differences_of_the_first(kind, monkeypatch):
     keras.config.set_dtype_policy("float64")
     layer, x = make_layer(kind)
     x, direction = tf.constant(x, "float64"), normal(*x.shape, seed=1).astype("float64")
@@ -79,6 +81,11 @@ def test_second_derivatives_match_differences_of_the_first(kind):
     ahead, behind = (afresh(slope, x + h * direction) for h in (1e-6, -1e-6))
     expected = [(a - b) / 2e-6 for a, b in zip(ahead, behind, strict=True)]
     close(afresh(curvature, x), expected, 1e-4, 1e-5)
+    if kind in (n.BatchNormalization, n.LayerNormalization):
+        monkeypatch.undo()
+        close(
+            afresh(tf.function(curvature.python_function, autograph=False), x), expected, 1e-4, 1e-5
+        )
 
 
 @each(LAYERS)

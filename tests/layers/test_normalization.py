@@ -5,8 +5,14 @@ import tensorflow as tf
 from helpers import close, normal, outputs_and_gradients, randomize, same, twins
 
 from keras_nndl import layers
+from keras_nndl._core import padding
 
 LARGE = (9, 30, 30, 10)
+
+
+@pytest.fixture(params=["fused", "plain"])
+def both_ways(request, monkeypatch):
+    monkeypatch.setattr(padding, "WORTHWHILE", 0 if request.param == "fused" else 2**40)
 
 
 @pytest.mark.parametrize(
@@ -26,6 +32,7 @@ LARGE = (9, 30, 30, 10)
         ("LayerNormalization", (5,), (), {}),
     ],
 )
+@pytest.mark.usefixtures("both_ways")
 def test_outputs_gradients_and_statistics_equal_stock(name, shape, unknown, options):
     ours, stock = twins(name, shape, **options)
     x = 3 + 2 * normal(*shape)
@@ -40,17 +47,19 @@ def test_outputs_gradients_and_statistics_equal_stock(name, shape, unknown, opti
         close(ours.get_weights(), stock.get_weights())
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_masked_positions_stay_out_of_the_batch_statistics():
     ours, stock = twins("BatchNormalization", (9, 5, 3), momentum=0)
     x, mask = normal(9, 5, 3), tf.constant(normal(9, 5) > 0)
     expected = outputs_and_gradients(stock, x, mask=mask)
-    close(outputs_and_gradients(ours, x, "graph", (0, 1), mask=mask), expected, 1e-4, 1e-5)
+    close(outputs_and_gradients(ours, x, "graph", mask=mask), expected, 1e-4, 1e-5)
     x[~mask.numpy()] = np.nan
     ours(x, mask=mask, training=True)
     close(ours.moving_variance, np.nanvar(x, (0, 1)))
 
 
 @pytest.mark.parametrize("shape", [(9, 10), LARGE])
+@pytest.mark.usefixtures("both_ways")
 def test_a_large_mean_does_not_spoil_the_variance(shape):
     layer, x = layers.BatchNormalization(momentum=0), 1000 + 0.1 * normal(*shape)
     layer.build(shape)
@@ -59,6 +68,7 @@ def test_a_large_mean_does_not_spoil_the_variance(shape):
 
 
 @pytest.mark.parametrize("shape", [(0, 10), (0, *LARGE[1:])])
+@pytest.mark.usefixtures("both_ways")
 def test_an_empty_batch_changes_nothing(shape):
     layer, stock = twins("BatchNormalization", shape)
     results = outputs_and_gradients(layer, normal(*shape), "graph")
@@ -125,6 +135,21 @@ def test_local_response_formula(shape, options, training):
         layer(x, training=training),
         np.moveaxis(y / (2 + 0.3 * y**2 @ window) ** layer.beta, -1, axis),
     )
+
+
+def test_tensorflows_local_response_gets_second_derivatives(monkeypatch):
+    layer, x = layers.LocalResponseNormalization(alpha=0.3), tf.constant(normal(2, 3, 8))
+
+    def curvature():
+        with tf.GradientTape() as outer, tf.GradientTape() as inner:
+            outer.watch(x), inner.watch(x)
+            loss = tf.reduce_sum(tf.sin(layer(x, training=True)))
+            slope = tf.reduce_sum(inner.gradient(loss, x) ** 2)
+        return outer.gradient(slope, x)
+
+    expected = curvature()
+    monkeypatch.undo()
+    close(curvature(), expected, 1e-4, 1e-5)
 
 
 def test_local_response_gradient_equals_tensorflows():

@@ -137,3 +137,9 @@ def test_settings_of_the_inner_optimizer_take_effect():
         optimizer.momentum, optimizer.learning_rate = 0.5, 0.02
         fit(model)
     close(wrapped.get_weights(), plain.get_weights())
+
+
+def test_a_reloaded_lookahead_still_hears_its_inner_optimizer():
+    outer = o.Lookahead.from_config(o.Lookahead(o.SGD(1.0, weight_decay=0.5)).get_config())
+    outer.optimizer.exclude_from_weight_decay(var_names="w0")
+    close(descend(outer, [1.0, 1.0], [[0.0, 0.0]]), [1.0, 0.5])

@@ -6,7 +6,7 @@ from helpers import close, normal, outputs_and_gradients, randomize, reloaded
 from keras import layers as k
 
 import keras_nndl as nndl
-from keras_nndl._core import private, seam
+from keras_nndl._core import padding, private, seam
 
 
 @keras.saving.register_keras_serializable("tests")
@@ -163,7 +163,8 @@ def test_an_mlp_gets_xla_in_a_later_compile_unless_that_says_otherwise():
 
 
 @pytest.mark.parametrize("norm", [k.BatchNormalization, k.LayerNormalization])
-def test_a_fused_relu_leaves_the_output_of_the_norm_as_it_was(norm):
+def test_a_fused_relu_leaves_the_output_of_the_norm_as_it_was(norm, monkeypatch):
+    monkeypatch.setattr(padding, "WORTHWHILE", 0)
     x = keras.Input((5, 4))
     normed = norm()(x)
     model, x = keras.Model(x, k.ReLU()(normed)), normal(9, 5, 4)

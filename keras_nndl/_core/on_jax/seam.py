@@ -1,8 +1,6 @@
 """Branches and updates in a step that XLA compiles as a whole, and whose gradients are dense."""
 
 import contextlib
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ import numpy as np
 from jax import numpy as jnp
 
 from keras_nndl._core import private
+from keras_nndl._core.on_jax.primitives import gather
 from keras_nndl._core.scopes import Overlay
 from keras_nndl._core.tensors import Tensor, Variable
 
@@ -46,16 +45,6 @@ def eager() -> bool:
 
 def float64() -> Any:
     return jax.enable_x64(True)
-
-
-def gather(x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:
-    if batch_dims:
-        return jax.vmap(lambda x, own: gather(x, own, axis, batch_dims - 1))(x, indices)
-    return jnp.take(x, indices, axis, mode="clip")
-
-
-def matmul(a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
-    return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
 
 
 def when(condition: Tensor, action: Callable[[], Any], otherwise: Any = lambda: None) -> Any:
@@ -164,12 +153,3 @@ def subtract(variable: Variable, step: Tensor) -> None:
 
 def descend(variable: Variable, rate: Tensor, gradient: Tensor) -> None:
     subtract(variable, rate * gradient)
-
-
-def flatten_all(tensors: Sequence[Tensor]) -> Tensor:
-    return jnp.concatenate([jnp.ravel(tensor) for tensor in tensors])
-
-
-def unflatten_all(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    pieces = jnp.split(flat, list(itertools.accumulate(map(math.prod, shapes)))[:-1])
-    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=True)]

@@ -69,6 +69,16 @@ def run(function: Callable[..., Any], *arguments: Any, **static: Any) -> Any:
     return _program(function, specs, _layout(arguments), tuple(static.items()))(*tensors)
 
 
+def symmetric(function: Callable[..., Any], x: Tensor, *arguments: Any, **static: Any) -> Tensor:
+    """`run`, for a linear function of `x` that is its own gradient. One program serves both."""
+
+    def apply(x: Tensor) -> Tensor:
+        y = run(function, tf.stop_gradient(x), *arguments, **static)
+        return known(y, x, lambda dy: apply(with_shape(tf.convert_to_tensor(dy), x.shape)))
+
+    return apply(x)
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A function with a hand-derived gradient, each compiled by XLA.
@@ -226,8 +236,26 @@ def library_batch_norm(x: Tensor, gamma: Tensor, beta: Tensor, epsilon: float) -
 
 def library_response_norm(x: Tensor, radius: int, k: float, alpha: float, beta: float) -> Tensor:
     """TensorFlow's local response normalization of float32, along the last axis of any rank."""
-    y = tf.nn.lrn(tf.reshape(x, [-1, 1, 1, x.shape[-1]]), radius, k, alpha, beta)
-    return tf.reshape(y, tf.shape(x))
+    if len(x.shape) != 4:
+        y = library_response_norm(tf.reshape(x, [-1, 1, 1, x.shape[-1]]), radius, k, alpha, beta)
+        return tf.reshape(y, tf.shape(x))
+    return tf.nn.lrn(x, radius, k, alpha, beta)
+
+
+def complete_response_norm(formula: Callable[..., Tensor]) -> None:
+    """TensorFlow has no second derivatives of it. Let it take those of `formula`."""
+
+    def gradient(operation: Any, seed: Tensor) -> Any:
+        names = {"radius": "depth_radius", "k": "bias", "alpha": "alpha", "beta": "beta"}
+        static = {ours: operation.get_attr(theirs) for ours, theirs in names.items()}
+
+        def backward(dy: Tensor, x: Tensor) -> list[Tensor]:
+            return pull_back(lambda x: [formula(x, **static)], [x], [dy])
+
+        return [*pull_back(backward, operation.inputs[:2], [seed]), None]
+
+    with contextlib.suppress(KeyError):  # It is there if the package is imported a second time.
+        tf.RegisterGradient("LRNGrad")(gradient)
 
 
 def on_values(function: Callable[[Tensor], Tensor], x: Any) -> Any:

@@ -10,13 +10,12 @@ import keras
 import tensorflow as tf
 
 from keras_nndl._core.on_tensorflow import private
+from keras_nndl._core.on_tensorflow.primitives import round_up
 from keras_nndl._core.tensors import Rows, Tensor, Variable
 
 STATELESS = False  # Does a traced step see only the variables that it is passed?
 F = TypeVar("F", bound=Callable[..., Any])
 
-gather = tf.gather  # `ops.take` would first look for negative indices.
-matmul = tf.matmul  # It takes transposes without forming them.
 eager = tf.executing_eagerly
 as_python = tf.autograph.experimental.do_not_convert
 under_xla, tape_is_recording = private.under_xla, private.tape_is_recording
@@ -70,8 +69,8 @@ def read(variable: Variable) -> Tensor:
 
 def peek(variable: Variable) -> Any:
     """A variable's present value as NumPy, even while a graph is being traced."""
-    with tf.init_scope():
-        return read(variable).numpy()
+    with contextlib.nullcontext() if eager() else tf.init_scope():
+        return raw(variable).numpy()
 
 
 def keeps_assignments(weight: Variable) -> bool:
@@ -128,12 +127,6 @@ def gradient_for(variable: Variable, gradient: Any) -> Any:
     gradient = tf.convert_to_tensor(gradient, dtype_hint=raw(variable).dtype)
     fits = gradient.shape.is_compatible_with(variable.shape)
     return with_shape(gradient, variable.shape) if fits else gradient
-
-
-def round_up(size: Tensor, series: Sequence[int]) -> Tensor:
-    """The least of these ascending numbers that is no less than `size`."""
-    sizes = tf.constant(series)
-    return tf.reduce_min(tf.where(sizes >= size, sizes, series[-1]))
 
 
 def _padded_length(indices: Tensor) -> Any:
@@ -221,13 +214,3 @@ def descend(variable: Variable, rate: Tensor, gradient: Any) -> None:
     else:
         delta = tf.cast(gradient, variable.dtype)
         tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=delta)
-
-
-def flatten_all(tensors: Sequence[Tensor]) -> Tensor:
-    """The tensors end to end, in as few operations as it takes."""
-    return tf.concat([t if t.shape.rank == 1 else tf.reshape(t, [-1]) for t in tensors], 0)
-
-
-def unflatten_all(flat: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    pieces = tf.split(flat, [tf.TensorShape(shape).num_elements() for shape in shapes])
-    return [p if len(s) == 1 else tf.reshape(p, s) for p, s in zip(pieces, shapes, strict=True)]
