@@ -39,6 +39,7 @@ nav:
       - checkpoints.md
       - distribution.md
       - serving.md
+      - jax.md
   - Look-up:
       - chapter.md
       - experiments.md
