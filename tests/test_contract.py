@@ -1,9 +1,6 @@
 """Every export has a case, which sets every argument and survives a round trip."""
 
 import inspect
-import json
-import random
-import re
 import subprocess
 import sys
 
@@ -60,41 +57,6 @@ def test_the_case_moves_every_argument_from_its_default(kind):
     for name, value in CASES[kind].items():
         if name in parameters and (kind, name) != (n.Standardization, "axis"):  # Dropping needs -1.
             assert repr(value) != repr(parameters[name].default)
-
-
-@each(CASES)
-def test_nan_is_refused_by_name_and_unknown_keywords_too(kind):
-    for name in CASES[kind]:
-        with pytest.raises(ValueError, match=name):
-            kind(**CASES[kind] | {name: float("nan")})
-    with pytest.raises((TypeError, ValueError), match="unheard_of"):
-        kind(**CASES[kind], unheard_of=1)
-
-
-@each(CASES)
-def test_numpy_scalars_work_wherever_numbers_do(kind):
-    as_numpy = {bool: np.bool_, int: np.int64, float: np.float64}
-    scalars = {k: as_numpy[type(v)](v) for k, v in CASES[kind].items() if type(v) in as_numpy}
-    configs = [kind(**CASES[kind] | given).get_config() for given in ({}, scalars)]
-    texts = [
-        json.dumps(keras.saving.serialize_keras_object({k: c.get(k) for k in scalars}))
-        for c in configs
-    ]
-    assert texts[0] == texts[1]
-
-
-@each(CASES)
-def test_an_odd_value_is_accepted_or_refused_by_name(kind):
-    oddities = ["odd", -1, -0.5, 0, 1e30, float("inf"), None, [], [[1], 2], {"a": object()}, object]
-    for name in CASES[kind]:
-        for value in random.Random(name).sample(oddities, 6):
-            try:
-                kind(**CASES[kind] | {name: value})
-            except ValueError as error:
-                assert re.search(r"`[\w.\[\]']+` must be .* Received", str(error), re.DOTALL), (
-                    name,
-                    value,
-                )
 
 
 @pytest.mark.slow

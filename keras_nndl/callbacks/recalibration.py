@@ -10,10 +10,10 @@ import numpy as np
 from keras import ops
 
 from keras_nndl._core import check, private, seam, streams
-from keras_nndl._core.tensors import Tensor
+from keras_nndl._core.tensors import Tensor, wide
 from keras_nndl.callbacks.base import Logs, take_turns
 from keras_nndl.data import input_batches
-from keras_nndl.layers.base import intercepted, wide
+from keras_nndl.layers.base import intercepted
 from keras_nndl.layers.normalization import moments
 
 
@@ -149,7 +149,7 @@ class RecalibrateBatchNorm(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self.data = data
-        self.batch_size = batch_size
+        self.batch_size = check.count("batch_size", batch_size)
         self.steps = check.optional(check.count)("steps", steps)
         self.exact = check.flag("exact", exact)
         self.before_validation = check.flag("before_validation", before_validation)

@@ -1,5 +1,6 @@
 """Lookahead."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -33,7 +34,10 @@ class Lookahead(Optimizer):
     def __init__(
         self, optimizer: Any, sync_period: int = 6, slow_step_size: float = 0.5, **kwargs: Any
     ) -> None:
-        fast = keras.optimizers.get(optimizer) if isinstance(optimizer, str) else optimizer
+        fast = optimizer
+        if isinstance(optimizer, str):
+            with contextlib.suppress(ValueError):  # An unknown name is refused below.
+                fast = keras.optimizers.get(optimizer)
         if isinstance(fast, keras.Optimizer) and not (isinstance(fast, Optimizer) or fast.built):
             fast = twin(fast)
         if not isinstance(fast, Optimizer) or fast.built or isinstance(fast, Lookahead):
