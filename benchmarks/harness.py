@@ -57,7 +57,7 @@ def measure(functions, rounds=21):
     sides = [Side(_seconds(function), [], _peak_bytes(function)) for function in functions]
     calls = [max(int(ROUND_SECONDS / _seconds(function, 2)), 1) for function in functions]
     turns = list(zip(functions, calls, sides, strict=True))
-    for done in range(4 * rounds):
+    for done in range(1 if MEMORY else 4 * rounds):
         if done >= rounds and speedup(sides[0], sides[-1]) > 1:
             break
         for function, count, side in turns:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from helpers import fit, mlp
 
 import keras_nndl as nndl
-from keras_nndl._core import private, seam
+from keras_nndl._core import on_tensorflow, private, seam
 
 PACKAGE = Path(nndl.__file__).parent
 TREES = {
@@ -215,6 +215,11 @@ def test_canary_stored_and_lent_values():
 
     assert tf.function(Reader(1, dtype="mixed_float16"))(tf.ones((1, 1))).dtype == "float32"
     seam.drop_kernels()
+
+
+def test_canary_barrier():
+    program = tf.function(on_tensorflow.private.stored_apart, jit_compile=True, autograph=False)
+    assert "opt-barrier" in program.experimental_get_compiler_ir(tf.ones(2))(stage="hlo")
 
 
 def test_canary_changing_a_model():

@@ -127,7 +127,9 @@ def test_a_softmax_is_distilled_through_its_logits():
 
 def test_a_recipe_with_batch_norm_trains_and_recalibrates():
     norm, (x, _) = n.BatchNormalization(), regression()
-    model = keras.Sequential([keras.Input((4,)), norm, keras.layers.Dense(1)])
+    model = keras.Sequential(
+        [keras.Input((4,)), norm, n.WeightNormalization(keras.layers.Dense(1))]
+    )
     recipe = nndl.recipe(model, epochs=9, steps_per_epoch=6)
     model.compile(recipe.optimizer, "mse")
     losses = fit(model, 9, callbacks=recipe.callbacks)["loss"]

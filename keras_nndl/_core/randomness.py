@@ -72,10 +72,10 @@ def _mix(x: Tensor, salt: Tensor) -> Tensor:
 
 def places(shape: Sequence[Any], unpadded: Sequence[Any] | None = None) -> Tensor:
     """Each element's index in the flattened tensor, or in its part that isn't padding."""
-    index = _word(0)
+    index = None
     for room, size in zip(shape, unpadded or shape, strict=True):
         along = ops.cast(ops.arange(room, dtype="int32"), "uint32")
-        index = ops.expand_dims(index, -1) * ops.cast(size, "uint32") + along
+        index = along if index is None else index[..., None] * ops.cast(size, "uint32") + along
     return index
 
 
@@ -85,8 +85,8 @@ def bits(key: Sequence[Tensor], index: Tensor, stream: int = 0) -> Tensor:
     place = replica * _word(256) + _word(stream)
     seed, call = ops.unstack(state, 2)
     # Two words, so that two draws are unlikely ever to be shifted copies of each other.
-    offset = _mix(_mix(call, seed), place)
-    salt = _mix(_mix(seed ^ _word(0x6A09E667), place), call)
+    words = _mix(ops.stack([call, seed ^ _word(0x6A09E667)]), ops.stack([seed, place]))
+    offset, salt = ops.unstack(_mix(words, ops.stack([place, call])), 2)
     return _mix(index + offset, salt)
 
 

@@ -1,6 +1,8 @@
-"""Names for what the backends hold."""
+"""What the backends hold, and its precision."""
 
 from typing import Any, NamedTuple
+
+from keras import ops
 
 Tensor = Any
 Variable = Any
@@ -11,3 +13,12 @@ class Rows(NamedTuple):
 
     indices: Tensor
     values: Tensor
+
+
+def wide_type(x: Tensor) -> str:
+    return "float64" if x.dtype == "float64" else "float32"
+
+
+def wide(x: Tensor) -> Tensor:
+    """`x` in at least float32, as sums and roots need."""
+    return ops.cast(x, wide_type(x))

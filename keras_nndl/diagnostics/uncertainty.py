@@ -12,9 +12,10 @@ from keras import ops
 
 from keras_nndl import layers
 from keras_nndl._core import check, kernel, plotting, private, seam, snapshot, streams
+from keras_nndl._core.tensors import wide
 from keras_nndl.data import input_batches
 from keras_nndl.diagnostics.probe import progress
-from keras_nndl.layers.base import intercepted, wide
+from keras_nndl.layers.base import intercepted
 from keras_nndl.layers.dropout import RATES
 
 stock = keras.layers

@@ -11,8 +11,8 @@ from keras_nndl._core import check, kernel, randomness, seam
 from keras_nndl._core.config import Configurable, register
 from keras_nndl._core.padding import Extent, crop, pad
 from keras_nndl._core.randomness import Seeded, check_seed
-from keras_nndl._core.tensors import Tensor
-from keras_nndl.layers.base import Preprocessing, Shape, check_data_format, wide
+from keras_nndl._core.tensors import Tensor, wide
+from keras_nndl.layers.base import Preprocessing, Shape, check_data_format
 from keras_nndl.layers.warp import FILL_MODES, warp
 
 Range = float | tuple[float, float]

@@ -7,22 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_nndl._core import check, private, seam
 from keras_nndl._core.scopes import Overlay
 from keras_nndl._core.tensors import Tensor, Variable
 
 Shape = Sequence[int | None]
-
-
-def wide_type(x: Tensor) -> str:
-    return "float64" if x.dtype == "float64" else "float32"
-
-
-def wide(x: Tensor) -> Tensor:
-    """`x` in at least float32, as sums and roots need."""
-    return ops.cast(x, wide_type(x))
 
 
 def feature_axis(axis: int, shape: Shape) -> int:

@@ -8,8 +8,8 @@ from keras import ops
 from keras_nndl._core import check, kernel, seam
 from keras_nndl._core.config import Configurable, register
 from keras_nndl._core.padding import Folded, is_large, varies
-from keras_nndl._core.tensors import Tensor
-from keras_nndl.layers.base import Shape, check_data_format, feature_axis, wide
+from keras_nndl._core.tensors import Tensor, wide
+from keras_nndl.layers.base import Shape, check_data_format, feature_axis
 
 
 def _window_sum(x: Tensor, radius: int) -> Tensor:

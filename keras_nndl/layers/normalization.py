@@ -13,8 +13,8 @@ from keras import ops
 from keras_nndl._core import check, kernel, primitives, replicas, seam
 from keras_nndl._core.config import register
 from keras_nndl._core.padding import Folded, is_large, varies
-from keras_nndl._core.tensors import Tensor, Variable
-from keras_nndl.layers.base import Shape, feature_axis, wide
+from keras_nndl._core.tensors import Tensor, Variable, wide
+from keras_nndl.layers.base import Shape, feature_axis
 
 
 def _worth_compiling(x: Tensor) -> bool:

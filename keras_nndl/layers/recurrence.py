@@ -12,8 +12,7 @@ import keras
 from keras import ops
 
 from keras_nndl._core import kernel, primitives
-from keras_nndl._core.tensors import Tensor
-from keras_nndl.layers.base import wide
+from keras_nndl._core.tensors import Tensor, wide
 
 LAYER_NORM_EPSILON = 1e-5
 

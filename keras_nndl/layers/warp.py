@@ -5,8 +5,7 @@ from typing import Any
 from keras import ops
 
 from keras_nndl._core import primitives
-from keras_nndl._core.tensors import Tensor
-from keras_nndl.layers.base import wide
+from keras_nndl._core.tensors import Tensor, wide
 
 FILL_MODES = ("reflect", "nearest", "wrap", "constant")
 

@@ -9,17 +9,9 @@ from keras import ops
 from keras_nndl._core import check, private, seam
 from keras_nndl._core.config import Configurable, register
 from keras_nndl._core.randomness import Seeded, check_seed
-from keras_nndl._core.tensors import Tensor
+from keras_nndl._core.tensors import Tensor, wide, wide_type
 from keras_nndl._core.weights import Weight, einsum_letters, find_kernels
-from keras_nndl.layers.base import (
-    Shape,
-    check_layer,
-    linear,
-    pass_on,
-    wide,
-    wide_type,
-    with_weights,
-)
+from keras_nndl.layers.base import Shape, check_layer, linear, pass_on, with_weights
 from keras_nndl.layers.dropout import drop
 from keras_nndl.layers.normalization import moments, pooled
 

@@ -125,7 +125,8 @@ class SmoothedCrossentropy(Configurable, keras.losses.Loss):
         classes = logits.shape[-1]
         indices = ops.cast(labels, "int32") % classes
         valid = ops.equal(ops.cast(indices, labels.dtype), labels)
-        seam.require(valid, f"`y_true` must be integers from 0 to {classes - 1}. Received:", labels)
+        message = f"`y_true` must be integers from 0 to {classes - 1}. Received:"
+        checked = seam.require(valid, message, labels)
         if self._targets is not None:
             loss = _against(
                 primitives.gather(ops.convert_to_tensor(self._targets, self.dtype), indices), logits
@@ -138,10 +139,11 @@ class SmoothedCrossentropy(Configurable, keras.losses.Loss):
             loss = ops.reshape(crop(loss, extent), ops.shape(labels))
         else:
             extra, each = self._shares(classes).values()
-            loss = _against(
-                primitives.one_hot(indices, classes, extra + each, each, self.dtype), logits
+            targets = primitives.one_hot(indices, classes, extra + each, each, self.dtype)
+            loss = (primitives.crossentropy if 0 < self.smoothing < 1 else _against)(
+                targets, logits
             )
-        return ops.where(valid, loss, np.nan)  # Under XLA nothing can be raised.
+        return loss if checked else ops.where(valid, loss, np.nan)
 
 
 def _against(targets: Tensor, logits: Tensor) -> Tensor:

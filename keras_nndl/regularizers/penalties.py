@@ -1,14 +1,15 @@
 """The penalties that Keras lacks."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_nndl._core import check, seam
+from keras_nndl._core import check, primitives, seam
 from keras_nndl._core.config import Value, register
-from keras_nndl._core.tensors import Tensor
+from keras_nndl._core.tensors import Tensor, wide
 
 
 @register
@@ -30,7 +31,7 @@ class SmoothL1(Value, keras.Regularizer):
 
     def __call__(self, x: Tensor) -> Tensor:
         x = ops.convert_to_tensor(x)
-        precise = ops.cast(x, keras.backend.result_type(x.dtype, "float32"))
+        precise = wide(x)
         return ops.cast(self.l1 * ops.sum(ops.sqrt(precise * precise + self.epsilon)), x.dtype)
 
 
@@ -62,11 +63,11 @@ class NormBall(Value, keras.constraints.Constraint):
     @seam.as_python
     def __call__(self, w: Tensor) -> Tensor:
         w = ops.convert_to_tensor(w)
-        x = ops.cast(w, keras.backend.result_type(w.dtype, "float32"))
+        x = wide(w)
         if self.order == 1:
             return ops.cast(self._shrunk(x), w.dtype)
-        length = ops.sqrt(ops.sum(x * x, self.axis, keepdims=True))
-        return ops.cast(x * (self.radius / ops.maximum(length, self.radius)), w.dtype)
+        length = ops.sqrt(ops.sum(ops.square(x), self.axis, keepdims=True))
+        return ops.cast(x * (self.radius / primitives.clip(length, self.radius, math.inf)), w.dtype)
 
     def _shrunk(self, w: Tensor) -> Tensor:
         """All magnitudes shrink by the least amount that brings their sum down to the radius."""

@@ -10,7 +10,7 @@ import numpy as np
 from keras import ops
 
 from keras_nndl import layers
-from keras_nndl._core import check, graphs, private, seam
+from keras_nndl._core import check, graphs, private
 from keras_nndl._core.weights import find_kernels
 from keras_nndl.layers.base import pass_on
 
@@ -189,7 +189,7 @@ def _inference_weights(layer: Any) -> list[np.ndarray]:
         if isinstance(wrapper, layers.WeightNormalization):
             kernels = find_kernels(wrapper.layer)
             for kernel, value in zip(kernels, wrapper.substitutes(kernels, False), strict=True):
-                values[id(kernel.variable)] = seam.peek(value)
+                values[id(kernel.variable)] = ops.convert_to_numpy(value)
             for own in private.own_weights(wrapper):
                 del values[id(own)]
     return list(values.values())

@@ -56,7 +56,7 @@ def test_neighbouring_keys_give_independent_draws():
 
 def test_one_element_is_uniform_from_call_to_call():
     calls = tf.stack([tf.ones(N, "int32"), tf.range(N)])
-    first = randomness.uniform([calls, tf.constant(0)], PLACES[0]).numpy()
+    first = randomness.uniform([calls, tf.zeros(N, "int32")], PLACES[0]).numpy()
     assert stats.kstest(first, "uniform").pvalue > 1e-3
     assert_independent(first[1:], first[:-1])
 

@@ -48,3 +48,7 @@ def one_hot(indices: Tensor, classes: int, on: float, off: float, dtype: str) ->
 
 def weighted(x: Tensor, weights: Tensor) -> Tensor:
     return weights * select(weights != 0, x)
+
+
+def crossentropy(targets: Tensor, logits: Tensor) -> Tensor:
+    return -jnp.sum(targets * jax.nn.log_softmax(logits), -1)

@@ -115,9 +115,10 @@ def keeps_assignments(weight: Variable) -> bool:
     return not _traced(read(weight))
 
 
-def require(valid: Tensor, message: str, values: Tensor) -> None:
+def require(valid: Tensor, message: str, values: Tensor) -> bool:
     if not _traced(valid) and not valid.all():
         raise ValueError(f"{message} {values}")
+    return not _traced(valid)
 
 
 def gradient_for(variable: Variable, gradient: Any) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_nndl._core.on_tensorflow import private
-from keras_nndl._core.on_tensorflow.seam import as_python, eager, fuse, with_shape
+from keras_nndl._core.on_tensorflow.seam import as_python, cpu_only, eager, fuse, with_shape
 from keras_nndl._core.tensors import Tensor
 
 _uncompiled = contextvars.ContextVar("uncompiled", default=False)
@@ -203,9 +203,14 @@ def scan(
     sources = [tf.TensorArray(x.dtype, length, clear_after_read=False).unstack(x) for x in tensors]
     sinks = [tf.TensorArray(x.dtype, length, element_shape=x.shape) for x in likes]
 
+    apart = private.under_xla() and cpu_only() and not reverse
+
     def body(count: Any, state: Any, sinks: Any) -> Any:
         t = steps - 1 - count if reverse else count
-        state, records = step(state, _unflatten(layout, (source.read(t) for source in sources)))
+        items: Any = (source.read(t) for source in sources)
+        # On a CPU, XLA doesn't vectorize gates into which it has fused these reads.
+        items = map(private.stored_apart, items) if apart else items
+        state, records = step(state, _unflatten(layout, items))
         return count + 1, state, [s.write(t, x) for s, x in zip(sinks, records, strict=True)]
 
     if unroll:

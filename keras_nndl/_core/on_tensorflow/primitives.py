@@ -56,3 +56,8 @@ def one_hot(indices: Tensor, classes: int, on: float, off: float, dtype: str) ->
 
 def clip(x: Tensor, low: float, high: float) -> Tensor:
     return tf.minimum(tf.maximum(x, low), high)
+
+
+def crossentropy(targets: Tensor, logits: Tensor) -> Tensor:
+    """For targets that are above 0 and sum to 1."""
+    return tf.nn.softmax_cross_entropy_with_logits(targets, logits)

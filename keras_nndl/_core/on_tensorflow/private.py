@@ -3,6 +3,7 @@
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops
 from tensorflow.python.eager import context, record
 from tensorflow.python.util import _pywrap_util_port
 
@@ -40,3 +41,8 @@ def let_go(scan: Any) -> None:
 def drop_kernels() -> None:
     """Free what TensorFlow keeps for each variable's name. Traces stay, but are optimized anew."""
     context.context().clear_kernel_cache()
+
+
+def stored_apart(x: Any) -> Any:
+    """`x`, which XLA may not fuse with what uses it."""
+    return tf.grad_pass_through(lambda x: gen_xla_ops.xla_optimization_barrier([x])[0])(x)

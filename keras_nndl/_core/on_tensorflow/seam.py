@@ -78,10 +78,12 @@ def keeps_assignments(weight: Variable) -> bool:
     return True
 
 
-def require(valid: Tensor, message: str, values: Tensor) -> None:
-    """Fail at run time, showing `values`, unless all are `valid`. XLA leaves this out."""
-    if not private.under_xla():
-        tf.raw_ops.Assert(condition=tf.reduce_all(valid), data=[message, values], summarize=32)
+def require(valid: Tensor, message: str, values: Tensor) -> bool:
+    """Fail at run time, showing `values`, unless all are `valid`. False if XLA prevents that."""
+    if private.under_xla():
+        return False
+    tf.raw_ops.Assert(condition=tf.reduce_all(valid), data=[message, values], summarize=32)
+    return True
 
 
 def with_shape(x: Tensor, shape: Any) -> Tensor:
