@@ -52,7 +52,7 @@ def drop(
     now = seam.read(rate.variable) if isinstance(rate, LiveRate) else rate
     scale = 1 / (1 - now) if scaled and rate < 1 else 1.0
     draw = [key, randomness.threshold(now), ops.convert_to_tensor(scale, x.dtype)]
-    if seam.under_xla() or not (seam.eager() or is_large(x, 1 / 8)):
+    if seam.under_xla() or not (seam.eager() or is_large(x, 0.3)):
         return _masked(x, draw, stream)
     if is_large(x, 16) and not varies(x) and len(x.shape) > 1:
         rows = Folded(x, len(x.shape) - 1, len(x.shape))

@@ -130,8 +130,10 @@ def _plainly(layer: Any, x: Tensor, mean: Tensor, variance: Tensor, axes: list[i
 
     scale = ops.rsqrt(variance + layer.epsilon)
     scale = scale if layer.gamma is None else scale * spread(layer.gamma)
-    shift = -mean * scale if layer.beta is None else spread(layer.beta) - mean * scale
-    return ops.cast(x * scale + shift, layer.compute_dtype)
+    beta = 0.0 if layer.beta is None else spread(layer.beta)
+    by_feature = isinstance(layer, BatchNormalization)  # Then the shift is only a vector.
+    y = x * scale + (beta - mean * scale) if by_feature else (x - mean) * scale + beta
+    return ops.cast(y, layer.compute_dtype)
 
 
 def _normalize(layer: Any, x: Folded, fixed: list[Any]) -> list[Tensor]:
