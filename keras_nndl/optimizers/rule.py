@@ -57,10 +57,14 @@ class Rule(Node):
             return value
 
         step = run("first_moment", gradient) if self.first_moment else gradient
-        if self.second_moment:
-            step = self._divide(step, run("second_moment", gradient, squares=True), t)
-        if self.past_updates:
-            step = step * self._root(state[f"past_updates.{next(iter(self.past_updates.slots))}"])
+        second = run("second_moment", gradient, squares=True) if self.second_moment else None
+        slot = self.past_updates and f"past_updates.{next(iter(self.past_updates.slots))}"
+        if slot and second is not None and self.epsilon_inside:  # XLA would store both roots.
+            step = step * ops.sqrt((state[slot] + self.epsilon) / (second + self.epsilon))
+        else:
+            step = step if second is None else self._divide(step, second, t)
+            step = step * self._root(state[slot]) if slot else step
+        if slot:
             run("past_updates", step, squares=True)
         step = rate * step
         return (run("velocity", step) if self.velocity else step), new_state
