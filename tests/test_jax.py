@@ -23,6 +23,7 @@ pytestmark = [pytest.mark.backend("jax"), pytest.mark.filterwarnings("error:Expl
 @pytest.mark.filterwarnings("error:Skipping variable loading")
 def test_a_file_from_tensorflow_goes_on_as_it_does_there():
     """It has every layer, optimizer and loss. Even the dropout masks are the same."""
+    pytest.importorskip("keras", "3.16", "Keras opens no files of its later versions")
     folder = Path(make.__file__).parent / "format-1"
     results = make.carry_on(keras.saving.load_model(folder / "everything.keras"))
     close(results, list(np.load(folder / "expected.npz").values())[: len(results)], 1e-3, 1e-4)

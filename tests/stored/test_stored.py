@@ -25,6 +25,7 @@ def test_some_stored_file_has_each_registered_class():
 @pytest.mark.filterwarnings("error:Skipping variable loading")
 @each_version
 def test_models_and_checkpoints(folder, tmp_path):
+    pytest.importorskip("keras", "3.16", "Keras opens no files of its later versions")
     results = make.carry_on(keras.saving.load_model(folder / "everything.keras"))
     results += make.checkpointed_run(shutil.copytree(folder / "run", tmp_path / "run"), 3)
     close(list(np.load(folder / "expected.npz").values()), results, 1e-3, 1e-4)
