@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Any
 import filelock
 import optuna
 from sqlalchemy import URL
+from sqlalchemy.exc import DatabaseError
 
 from keras_nndl._core import check
 
@@ -26,8 +28,18 @@ def workplace(directory: Any, storage: Any) -> Iterator[tuple[Path, Any]]:
         if storage is None and directory is not None:
             storage = URL.create("sqlite", database=str(folder / "study.db")).render_as_string()
         with filelock.FileLock(folder / "study.lock"):  # Two that create the tables would collide.
-            storage = optuna.storages.get_storage(storage)
+            storage = _connect(storage)
         yield folder, storage
+
+
+def _connect(storage: Any) -> Any:
+    """Workers on other machines may be creating the same tables just now."""
+    for _ in range(4):
+        try:
+            return optuna.storages.get_storage(storage)
+        except DatabaseError:
+            time.sleep(0.5)
+    return optuna.storages.get_storage(storage)
 
 
 @contextlib.contextmanager

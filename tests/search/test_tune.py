@@ -6,6 +6,7 @@ import optuna
 import pytest
 import tensorflow as tf
 from helpers import close, normal, regression, reloaded
+from sqlalchemy.exc import IntegrityError
 
 import keras_nndl as nndl
 from keras_nndl.search import budgets, reuse, training, tune
@@ -188,6 +189,15 @@ def test_a_changed_search_is_refused_by_name_and_a_longer_one_goes_on(tmp_path):
         with pytest.raises(ValueError, match=name):
             run(**options | {name: value})
     assert len(run(**options | dict(budget=3, trials=3)).rows()) == 3
+
+
+def test_losing_the_race_to_create_the_tables_is_no_failure(monkeypatch):
+    def collide(storage):
+        monkeypatch.undo()
+        raise IntegrityError("CREATE TABLE", None, Exception("it exists"))
+
+    monkeypatch.setattr(optuna.storages, "get_storage", collide)
+    assert len(run(budget=1).rows()) == 1
 
 
 def test_a_search_that_never_got_going_starts_afresh(tmp_path):
