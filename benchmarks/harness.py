@@ -51,7 +51,7 @@ def _peak_bytes(function):
 def measure(functions, rounds=21):
     """A `Side` for each function. They must have finished their work when they return.
 
-    If the last side seems to lose, the rounds go on for four times as long, and all count.
+    If the last side seems to lose, up to four times as many rounds are run, and all count.
     """
     gc.collect()
     sides = [Side(_seconds(function), [], _peak_bytes(function)) for function in functions]

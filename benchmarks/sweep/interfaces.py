@@ -14,11 +14,14 @@ def _spec(tensors):
     return tf.TensorSpec([None, *(s[0] if len(set(s)) == 1 else None for s in shapes)])
 
 
+def in_mode(function, mode, specs=None):
+    """The function to be run "eager", in a "graph" or under "XLA"."""
+    return function if mode == "eager" else tf.function(function, specs, jit_compile=mode == "XLA")
+
+
 def calling(function, batches, mode):
-    """`function(*batch)` for each batch: "eager", in a "graph" or under "XLA"."""
-    if mode != "eager":
-        specs = [_spec(tensors) for tensors in zip(*batches, strict=True)]
-        function = tf.function(function, specs, jit_compile=mode == "XLA")
+    """`function(*batch)` for each batch."""
+    function = in_mode(function, mode, [_spec(tensors) for tensors in zip(*batches, strict=True)])
     return lambda: [function(*batch) for batch in batches][-1]
 
 

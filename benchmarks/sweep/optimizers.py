@@ -37,8 +37,7 @@ def runner(make, widths, interface):
     def step(gradients):
         optimizer.apply(gradients, weights)
 
-    step = step if interface == "eager" else tf.function(step, jit_compile=interface == "XLA")
-    return lambda: step(gradients)
+    return partial(interfaces.in_mode(step, interface), gradients)
 
 
 def main():

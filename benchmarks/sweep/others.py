@@ -48,10 +48,7 @@ LOGITS = {"tiny": (4, 5), "usual": (96, 1200), "large": (384, 3000)}
 
 
 def schedule(function, mode):
-    function = (
-        function if mode == "eager" else tf.function(function.__call__, jit_compile=mode == "XLA")
-    )
-    return partial(function, tf.constant(50, "int64"))
+    return partial(interfaces.in_mode(function.__call__, mode), tf.constant(50, "int64"))
 
 
 def initializer(kind, shape):
@@ -59,10 +56,7 @@ def initializer(kind, shape):
 
 
 def penalty(function, shape, mode):
-    function = (
-        function if mode == "eager" else tf.function(function.__call__, jit_compile=mode == "XLA")
-    )
-    return partial(function, tf.random.normal(shape))
+    return partial(interfaces.in_mode(function.__call__, mode), tf.random.normal(shape))
 
 
 def smoothing(ours, shape, mode):

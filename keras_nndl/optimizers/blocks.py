@@ -14,7 +14,7 @@ import numpy as np
 from keras import ops
 
 from keras_nndl._core import primitives, seam
-from keras_nndl._core.tensors import Tensor, Variable
+from keras_nndl._core.tensors import Tensor, Variable, wide_type
 
 SMALL = 2**14  # Elements in the largest variable that shares a block.
 FULL = 2**18  # Elements in a shared block: its temporaries stay in cache.
@@ -39,7 +39,7 @@ class Block:
         self.shared = len(variables) > 1
         self.shape = (sum(self.sizes),) if self.shared else self.shapes[0]
         # State in half precision would lose squared gradients and small increments.
-        self.dtype = "float64" if self.first.dtype == "float64" else "float32"
+        self.dtype = wide_type(self.first)
         self.slots: dict[str, Variable] = {}
 
     def join(self, tensors: Sequence[Tensor]) -> Tensor:
