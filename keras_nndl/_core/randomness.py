@@ -11,7 +11,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_nndl._core import check, primitives, private, replicas
+from keras_nndl._core import check, primitives, private, replicas, seam
 from keras_nndl._core.tensors import Tensor
 
 _STORED_AS = "random_state"
@@ -20,6 +20,8 @@ _STORED_AS = "random_state"
 def check_seed(seed: Any) -> int | None:
     if seed is None:
         return None
+    if seam.STATELESS:  # JAX's seed generators are unsigned.
+        check.integer("seed", seed)
     return int(
         check.number("seed", seed, "a 32-bit integer", lambda x: x % 1 == 0 and abs(x) < 2**31)
     )
